@@ -1,0 +1,1 @@
+"""A KServe v2 inference server that reads Triton model repositories."""

@@ -1,0 +1,91 @@
+"""The `perfkit` program: finds the command, and turns errors into messages and exit codes."""
+
+import importlib
+import os
+import sys
+import traceback
+
+import click
+
+from perfkit.errors import ExitCode, PerfkitError
+from perfkit.textfiles import printable
+from perfkit.version import __version__
+
+# Each is `command` in the module of that name. The summaries stand here so that `--help`
+# imports none of them.
+COMMANDS = {
+    "run": "Run a scenario, checking every answer.",
+    "analyze": "Run with perf_analyzer's flags, output and CSV.",
+    "init": "Write a scenario from a live model or a Triton log.",
+    "capacity": "Find the highest rate that meets the thresholds.",
+    "shrink": "Reduce a failed run to a small reproduction.",
+    "report": "Render saved runs again.",
+    "compare": "Say whether new runs are a regression.",
+    "doctor": "Diagnose logs, model repositories, plans or a server.",
+    "serve": "Start the reference server.",
+    "worker": "Join a distributed run.",
+}
+
+_DEBUG = click.Option(
+    ["--debug"], is_flag=True, expose_value=False, help="Show the traceback of an error."
+)
+
+
+class _LazyCommands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"perfkit.cli.{cmd_name}").command
+        if _DEBUG not in command.params:
+            command.params.append(_DEBUG)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+
+@click.group(cls=_LazyCommands, params=[_DEBUG])
+@click.version_option(__version__, prog_name="perfkit")
+def cli() -> None:
+    """Load tests and diagnostics for Triton and other KServe v2 servers.
+
+    \b
+    Exit codes: 0 passed; 1 the server failed a check; 2 bad usage or input;
+    3 the run could not be made or trusted; 130 interrupted.
+    """
+
+
+def main() -> None:
+    sys.exit(_exit_code_of_command())
+
+
+def _exit_code_of_command() -> int:
+    """A command's callback returns its exit code, or None for 0."""
+    try:
+        return int(cli.main(prog_name="perfkit", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("Interrupted.", err=True)
+        return ExitCode.INTERRUPTED
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return ExitCode.UNTRUSTED
+    except PerfkitError as error:
+        _show(str(error))
+        return error.exit_code
+    except Exception as error:
+        _show(f"unexpected {type(error).__name__}: {error}. Add --debug to see where.")
+        return ExitCode.UNTRUSTED
+
+
+def _show(message: str) -> None:
+    if "--debug" in sys.argv:
+        traceback.print_exc()
+    click.echo(f"Error: {printable(message)}", err=True)

@@ -1,0 +1,26 @@
+"""The one form in which runs and the doctor say what is wrong."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+Severity = Literal["error", "warning", "info"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """Something that happened `count` times, and what to do about it.
+
+    `kind` is the stable word for scripts to test. `cause` names the known failure behind it,
+    where a rule recognised one, and may be refined in later releases. `evidence` is plain JSON.
+    """
+
+    kind: str
+    severity: Severity
+    cause: str | None = None
+    message: str
+    fix: str = ""
+    count: int = 1
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
