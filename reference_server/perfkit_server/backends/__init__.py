@@ -1,0 +1,30 @@
+"""The runtimes that execute models. Each module has `load(source) -> LoadedModel`."""
+
+import importlib
+
+from perfkit_server.backends.base import LoadedModel, ModelSource
+from perfkit_server.errors import LoadError
+
+# The `backend` of config.pbtxt, and the module that is imported when a model first needs it.
+MODULES = {
+    "onnxruntime": "onnxruntime",
+    "tensorrt": "tensorrt",
+    "python": "python",
+    "paddle": "paddle",
+}
+# For a config with no `backend`: what its `platform`, or else a file in its version folder, means.
+PLATFORMS = {"onnxruntime_onnx": "onnxruntime", "tensorrt_plan": "tensorrt"}
+MODEL_FILES = {
+    "model.onnx": "onnxruntime",
+    "model.plan": "tensorrt",
+    "model.py": "python",
+    "model.pdmodel": "paddle",
+}
+
+
+def load(source: ModelSource) -> LoadedModel:
+    backend = source.config.backend
+    if backend not in MODULES:
+        raise LoadError(f"backend '{backend}' is not supported. Use one of: {', '.join(MODULES)}.")
+    model: LoadedModel = importlib.import_module(f"{__name__}.{MODULES[backend]}").load(source)
+    return model

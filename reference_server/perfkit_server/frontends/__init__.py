@@ -1,0 +1,1 @@
+"""The network faces of the server: HTTP, gRPC and Prometheus metrics."""

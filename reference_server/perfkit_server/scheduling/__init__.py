@@ -1,0 +1,1 @@
+"""What happens between a checked request and a backend: batching, sequences, ensembles."""
