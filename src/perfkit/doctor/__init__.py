@@ -1,0 +1,1 @@
+"""Logs, model repositories, plan files and this machine in; findings out, root cause first."""

@@ -1,0 +1,147 @@
+"""Turns a line that may matter into entries: unwrapped messages, each with what follows it."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from perfkit.doctor.logs.heads import HEAD, level_of
+from perfkit.doctor.logs.reader import split_records
+from perfkit.doctor.secrets import redact
+
+Alarm = Literal["", "warning", "error"]
+
+FOLLOWING_LINES = 60
+_MAX_MESSAGE = 16_000
+_MAX_FOLLOWING = 4_000
+
+_EXCEPTION = r"(?<![\w.])(?:[\w.]{1,80}\.)?\w{0,60}(?:Error|Exception)(?::\s|$)"
+# These say that something failed, whatever the level of the line that holds them.
+_FAILED = re.compile(
+    r"UNAVAILABLE: (?!unloaded)|\[StatusCode\.(?!OK)|had error:|[Ii]nfer failed:"
+    r"|failed to load '|Poll failed for|terminate called|\bwhat\(\):|core dumped"
+    r"|Failed to (?:initialize Python stub|process the request)|\{\"error\": ?\"|Signal \(\d+\) rec"
+)
+# In a line with no stamp, these stand for a level.
+_UNSTAMPED_ERROR = re.compile(
+    rf"{_EXCEPTION}|(?:^|[\s\]:])(?:[Ff]atal )?[Ee]rror(?: \w{{1,8}}\d)?: ?\S|^Killed$|OOMKilled"
+    r"|(?:^|[\s\[|:-])(?:ERROR|FATAL|CRITICAL)(?:[\]:|]| +\S)|\[[EF]\] |^CMake Error|^panic: "
+    r"|: [EF] \S+:\d+\] |^[EF]\d{4} |\blevel=(?:error|fatal)|Error response from daemon"
+    r"|undefined reference to|error while loading shared|command not found|^curl: \(\d+\)"
+)
+_DOUBTFUL = re.compile(
+    rf"^\W{{0,3}}(?:[Ff]ailed to|[Uu]nable to|[Ee]rror\b|Traceback \(most)|{_EXCEPTION}"
+)
+# Source code in a traceback or a compiler's message, and the wrapping that PowerShell adds.
+_NO_MESSAGE = re.compile(
+    r"\s*(?:except |raise |class |def |\d+ \| |\+ (?:CategoryInfo|FullyQualifiedErrorId)|#(?!\d))"
+)
+_HINTS = re.compile(r"rror|RROR|ail|xception|nable to|[A-Z]{5}|Traceback|[Kk]ill|called|what|core")
+_MODEL = re.compile(
+    r"(?:failed to load|Poll failed for model directory|load failed for model"
+    r"|request\(s\) for model(?: instance)?) '([^'\n]{1,200})'"
+)
+_LOAD_FAILURE = re.compile(r"failed to load '|Poll failed for|UNAVAILABLE: |load failed for")
+_ESCAPE = re.compile(r"\\+([nt'\"])")
+_CELL = r"[^\n]{0,2000}?(?= ?\|[ \t]*(?:\n|\||\+-|$)|\n|$)"
+_STATUS_ROW = re.compile(
+    rf"\| *(?P<model>[^\s|]{{1,200}}) *\| *[\d-]{{0,20}} *\| "
+    rf"(?P<status>(?:UNAVAILABLE|Not loaded):{_CELL})"
+)
+_FURTHER_ROW = re.compile(rf" ?\|[ \t]*(?:\n[^|\n]{{0,100}})?\| *\| *\| ?(?P<status>{_CELL})")
+
+
+@dataclass(frozen=True)
+class Entry:
+    text: str
+    following: str = ""  # The lines up to the next stamp: a traceback, stack frames, a wrap.
+    alarm: Alarm = ""
+    is_stamped: bool = False
+    model: str = ""
+    is_load_failure: bool = False
+
+
+def entries_at(lines: Sequence[str], index: int) -> Iterator[Entry]:
+    """One entry for most lines; several where line breaks were lost."""
+    if re.match(r"[^|]{0,100}\| *\| *\|", lines[index]):
+        return  # It goes on a row of the status table, and was read with that.
+    following = _until_next_stamp(lines[index + 1 : index + 1 + FOLLOWING_LINES])
+    *whole, last = split_records(lines[index])
+    for record in whole:
+        yield from _entries_in(record, "")
+    yield from _entries_in(last, following)
+
+
+def alarm_of(line: str) -> Alarm:
+    """Whether a line reports a failure, be it a known one or not."""
+    head = HEAD.search(line, 0, 400)
+    level = level_of(head) if head else ""
+    message = line[head.end() :] if head else line
+    if level in ("E", "F"):
+        return "error" if message.strip() else ""
+    if level and not _HINTS.search(message):
+        return ""
+    if _NO_MESSAGE.match(message):
+        return ""
+    if _FAILED.search(message) or (not level and _UNSTAMPED_ERROR.search(message)):
+        return "error"
+    return "warning" if level != "V" and _DOUBTFUL.search(message.strip()) else ""
+
+
+def message_entry(text: str, following: str = "", alarm: Alarm = "error") -> Entry:
+    text = _clean(text)
+    model = _MODEL.search(text)
+    return Entry(
+        text=text,
+        following=_clean(following),
+        alarm=alarm,
+        is_stamped=bool(HEAD.search(text, 0, 400)),
+        model=model[1] if model else "",
+        is_load_failure=bool(_LOAD_FAILURE.search(text)) and "StatusCode" not in text,
+    )
+
+
+def _entries_in(record: str, following: str) -> Iterator[Entry]:
+    rows = list(_status_rows(f"{record}\n{following}", len(record)))
+    for model, status in rows:
+        alarm: Alarm = "" if status.startswith("UNAVAILABLE: unloaded") else "error"
+        yield Entry(_clean(status), alarm=alarm, model=model, is_load_failure=True)
+    if not rows:
+        yield message_entry(record, following[:_MAX_FOLLOWING], alarm_of(record[:_MAX_MESSAGE]))
+
+
+def _status_rows(text: str, end: int) -> Iterator[tuple[str, str]]:
+    """Each failed model of a status table, with its cell put together again."""
+    if "UNAVAILABLE:" not in text[:end] and "Not loaded:" not in text[:end]:
+        return
+    for row in _STATUS_ROW.finditer(text):
+        if row.start() >= end:
+            return
+        parts, position = [row["status"]], row.end()
+        while further := _FURTHER_ROW.match(text, position):
+            parts.append(further["status"])
+            position = further.end()
+        # A part that fills its cell was cut there, often in mid-word. Padding marks a real break.
+        joined = "".join(p.rstrip() + "\n" if p.endswith("  ") or not p else p for p in parts)
+        yield row["model"], joined
+
+
+def _until_next_stamp(lines: Sequence[str]) -> str:
+    kept = []
+    for line in lines:
+        if HEAD.search(line, 0, 200):
+            break
+        kept.append(line[:_MAX_FOLLOWING])
+    return "\n".join(kept)
+
+
+def _clean(text: str) -> str:
+    """Newer releases quote a message and escape it, as does the repr of a Python exception."""
+    if len(text) > _MAX_MESSAGE:
+        text = f"{text[: _MAX_MESSAGE // 2]} ... {text[-_MAX_MESSAGE // 2 :]}"
+    text = text.strip()
+    if text.endswith('"') and '] "' in text[:400]:
+        text = text.replace('] "', "] ", 1)[:-1]
+    if "\\" in text and not re.search(r"\b[A-Z]:\\\w", text):
+        text = _ESCAPE.sub(lambda match: {"n": "\n", "t": " "}.get(match[1], match[1]), text)
+    return redact(re.sub(r"[ \t]{2,}", " ", text)).strip()

@@ -1,0 +1,1 @@
+"""Responses in, findings out. Pure: no clocks, no sockets."""
