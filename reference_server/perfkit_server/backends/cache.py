@@ -1,0 +1,19 @@
+"""Files that are slow to make (engines, benchmark models), kept between runs of the server."""
+
+import os
+import tempfile
+from pathlib import Path
+
+
+def cache_folder(name: str) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(home, "perfkit", name)
+
+
+def write_whole(path: Path, data: bytes | memoryview) -> None:
+    """No reader sees part of the file, even if this process dies or another writes it too."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
+        partial = Path(folder, path.name)
+        partial.write_bytes(data)
+        partial.replace(path)
