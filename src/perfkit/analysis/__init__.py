@@ -1,0 +1,1 @@
+"""Records in, figures out: percentiles, findings, thresholds and comparisons. No clocks."""

@@ -1,0 +1,58 @@
+"""The result of comparing two sets of runs, typed. `compare.py` works it out."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from perfkit.analysis.summary import Interval, Verdict
+from perfkit.errors import ExitCode
+from perfkit.store.schema import FORMAT_VERSION
+
+Answer = Literal["regression", "pass", "inconclusive"]
+
+
+class ComparedRun(BaseModel):
+    name: str  # Its folder.
+    verdict: Verdict
+    started_at: str
+    seed: int
+    labels: dict[str, str] = {}
+    used: bool = True  # An invalid or interrupted run is left out.
+
+
+class MetricComparison(BaseModel):
+    stage: int
+    stage_label: str
+    metric: str  # A threshold's key: p50, p99, mean, requests_per_s, error_rate, ...
+    unit: Literal["ms", "share", "per_s"]
+    higher_is_better: bool
+    gated: bool = True  # False: shown, but with no say in the verdict.
+    base_values: list[float | None] = []  # One for each run that was used.
+    new_values: list[float | None] = []
+    base: float | None = None  # Their geometric mean; for error_rate, their mean.
+    new: float | None = None
+    # new / base - 1, so 0.2 is 20% more, be that better or worse. For error_rate, new - base.
+    change: float | None = None
+    interval: Interval = Interval()  # Of `change`, at 90%: each side is a one-sided 95% bound.
+    answer: Answer
+    reason: str
+
+
+class Comparison(BaseModel):
+    format_version: int = FORMAT_VERSION
+    verdict: Answer
+    reason: str
+    margin: float  # The change for the worse that is tolerated, as a share.
+    limit: float | None = None  # A plain limit on that change, which needs no statistics.
+    paired: bool = False
+    base: list[ComparedRun]
+    new: list[ComparedRun]
+    metrics: list[MetricComparison] = []
+    warnings: list[str] = []
+
+    @property
+    def exit_code(self) -> ExitCode:
+        if self.verdict == "regression":
+            return ExitCode.FAILED
+        usable = all(any(run.used for run in side) for side in (self.base, self.new))
+        return ExitCode.PASSED if usable and self.metrics else ExitCode.UNTRUSTED

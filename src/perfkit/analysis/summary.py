@@ -1,0 +1,222 @@
+"""summary.json, typed. A figure that does not exist is None, never zero.
+
+Keys may be added, with defaults; none may be removed or change its meaning.
+"""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from perfkit.errors import ExitCode
+from perfkit.findings import Finding
+from perfkit.store.facts import CapacityFacts
+from perfkit.store.schema import FORMAT_VERSION
+
+Verdict = Literal["pass", "fail", "invalid", "interrupted"]
+Result = Literal["passed", "failed", "not checked"]
+
+# The keys of `Distribution` that are percentiles, and their levels.
+PERCENTILES = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99, "p999": 0.999}
+
+
+class Counts(BaseModel):
+    ok: int = 0
+    wrong: int = 0
+    error: int = 0
+    timeout: int = 0
+    dropped: int = 0
+    cancelled: int = 0
+
+    @property
+    def failed(self) -> int:
+        """Cancelled requests were broken off by perfkit, so they are not failures."""
+        return self.wrong + self.error + self.timeout + self.dropped
+
+    @property
+    def total(self) -> int:
+        return self.ok + self.failed + self.cancelled
+
+
+class Interval(BaseModel):
+    """A side is None where there are too few samples to bound it."""
+
+    low: float | None = None
+    high: float | None = None
+
+
+class Distribution(BaseModel):
+    """Milliseconds. Percentiles are nearest-rank, so each is a value that was observed."""
+
+    mean: float | None = None
+    p50: float | None = None
+    p90: float | None = None
+    p95: float | None = None
+    p99: float | None = None
+    p999: float | None = None
+    max: float | None = None
+    min: float | None = None
+    n: int = 0
+    # 95% confidence, under the keys of PERCENTILES. Only `latency_ms` and `wire_ms` have them.
+    intervals: dict[str, Interval] = {}
+
+
+class Figures(BaseModel):
+    """Of a stage's measured requests, or a part of them. Times cover correct answers only."""
+
+    counts: Counts = Counts()
+    error_rate: float | None = None  # Failed, as a share of all but the cancelled.
+    requests_per_s: float | None = None
+    inferences_per_s: float | None = None  # Rows of a batch.
+    latency_ms: Distribution = Distribution()  # From the intended send time.
+    wire_ms: Distribution = Distribution()  # From the actual send time.
+    first_response_ms: Distribution | None = None  # Only where responses were streamed.
+    responses_per_request: float | None = None  # Likewise.
+
+
+class WorkerFigures(Figures):
+    host: str = ""
+    send_lag_ms: Distribution = Distribution()
+    cpu_cores: float | None = None  # 1 is all that a load process can use.
+    loop_lag_p99_ms: float | None = None
+    client_bound: bool = False
+
+
+class ExecutedBatches(BaseModel):
+    size: int
+    executions: int
+    mean_ms: float
+
+
+class ServerFigures(BaseModel):
+    """One model on one target, by the server's statistics. Times are means for a request."""
+
+    target: str
+    model: str
+    direct: bool = True  # False for a model that was reached only through another.
+    span: Literal["window", "stage"] = "window"  # "stage" takes in warm-up and cool-down.
+    requests: int = 0
+    failures: int = 0
+    inferences: int = 0
+    executions: int = 0
+    cache_hits: int = 0
+    total_ms: float | None = None
+    queue_ms: float | None = None
+    compute_input_ms: float | None = None
+    compute_infer_ms: float | None = None
+    compute_output_ms: float | None = None
+    mean_batch_size: float | None = None
+    batch_sizes: list[ExecutedBatches] = []
+
+
+class TimeSplit(BaseModel):
+    """The parts of the mean latency, which add up to it."""
+
+    client_ms: float  # Due, but not yet sent.
+    network_ms: float  # The network and the server's front end: wire time less the server's own.
+    queue_ms: float
+    compute_ms: float  # Input, inference and output.
+    server_other_ms: float = 0
+
+
+class GpuFigures(BaseModel):
+    """One GPU over the measured window."""
+
+    device: str
+    source: str
+    utilization: float | None = None  # The mean, 0 to 1.
+    memory_peak_bytes: float | None = None
+    memory_total_bytes: float | None = None
+    power_w: float | None = None
+    power_limit_w: float | None = None
+    energy_j: float | None = None
+    sm_clock_mhz: float | None = None
+    temperature_peak_c: float | None = None
+    throttled_share: float | None = None  # Of the readings.
+    throttle_reasons: list[str] = []
+
+
+class HostFigures(BaseModel):
+    cpu_utilization: float | None = None  # Of perfkit's own machine, 0 to 1.
+    server_cpu_utilization: float | None = None  # Of the busiest target's machine, by /metrics.
+    server_cpu_cores: float | None = None  # Of the server that perfkit started.
+    server_memory_peak_bytes: float | None = None  # Likewise.
+
+
+class Window(BaseModel):
+    """Seconds from the start of the run."""
+
+    start_s: float
+    end_s: float
+
+    @property
+    def duration_s(self) -> float:
+        return self.end_s - self.start_s
+
+
+class StageSummary(Figures):
+    stage: int = 0
+    label: str = ""  # To show, as in "concurrency 4, batch size 8".
+    concurrency: int | None = None
+    rate: float | None = None
+    batch_size: int | None = None
+    complete: bool = True
+    window: Window | None = None  # None if nothing was measured.
+    requests_all_phases: int = 0
+    send_lag_ms: Distribution = Distribution()  # perfkit's own; empty in a closed loop.
+    by_request: dict[str, Figures] = {}
+    by_model: dict[str, Figures] = {}
+    by_target: dict[str, Figures] = {}  # By URL.
+    by_worker: dict[int, WorkerFigures] = {}
+    server: list[ServerFigures] = []
+    time_split: TimeSplit | None = None
+    gpus: list[GpuFigures] = []
+    joules_per_inference: float | None = None
+    host: HostFigures = HostFigures()
+    explanation: str | None = None  # One sentence on where the time went.
+
+
+class ThresholdResult(BaseModel):
+    metric: str  # The scenario's key.
+    stage: int | None = None  # None only where no stage ran.
+    request: str | None = None
+    unit: Literal["ms", "share", "per_s", "bytes"]
+    bound: Literal["at most", "at least"]
+    limit: float
+    value: float | None = None  # None if it was not measured, or failures make it infinite.
+    result: Result
+    name: str  # To show, and stable between runs, as in "p99 at most 500 ms (stage 0, wide)".
+    message: str
+
+
+class CheckResult(BaseModel):
+    """A check fails only on an error; `warnings` says that it passed with something to read."""
+
+    kind: str  # Of the findings that it raises.
+    title: str
+    result: Result
+    warnings: int = 0
+    message: str = ""  # What was found, or why it was not checked.
+
+
+class Summary(BaseModel):
+    format_version: int = FORMAT_VERSION
+    name: str = ""
+    verdict: Verdict
+    reason: str = ""  # One sentence for the verdict.
+    stages: list[StageSummary] = []
+    findings: list[Finding] = []  # Errors, then warnings, then notes.
+    thresholds: list[ThresholdResult] = []
+    checks: list[CheckResult] = []
+    requests_total: int = 0  # Every row: baseline, warm-up, cool-down and rechecks too.
+    requests_sent: int = 0  # Those of them that went out, to hold against a server's count.
+    counts_all_phases: Counts = Counts()
+    capacity: CapacityFacts | None = None
+
+    @property
+    def exit_code(self) -> ExitCode:
+        return {
+            "pass": ExitCode.PASSED,
+            "fail": ExitCode.FAILED,
+            "invalid": ExitCode.UNTRUSTED,
+            "interrupted": ExitCode.INTERRUPTED,
+        }[self.verdict]
