@@ -36,10 +36,14 @@ class ConfigSyntaxError(LoadError):
         self.path, self.line, self.column, self.reason = path, line, column, reason
 
 
+def empty_config() -> ModelConfig:
+    return model_config_pb2.ModelConfig()
+
+
 def read_config(path: Path) -> ModelConfig:
     """The file's settings, with no defaults filled in."""
-    text = _TOKEN.sub(_plain_space, _read_text(path))
-    config = model_config_pb2.ModelConfig()
+    text = _TOKEN.sub(_plain_space, read_text(path, MAX_CONFIG_BYTES))
+    config = empty_config()
     try:
         text_format.Parse(text, config)
     except text_format.ParseError as error:
@@ -51,15 +55,16 @@ def read_config(path: Path) -> ModelConfig:
     return config
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path, limit_bytes: int) -> str:
+    """A whole text file, with "\\n" line ends."""
     try:
         with path.open("rb") as file:
-            raw = file.read(MAX_CONFIG_BYTES + 1)
+            raw = file.read(limit_bytes + 1)
     except OSError as error:
         reason = f"cannot be read ({error.strerror}). Check the path."
         raise ConfigSyntaxError(path, None, None, reason) from error
-    if len(raw) > MAX_CONFIG_BYTES:
-        reason = f"larger than {MAX_CONFIG_BYTES:,} bytes. Check that it is the right file."
+    if len(raw) > limit_bytes:
+        reason = f"larger than {limit_bytes:,} bytes. Check that it is the right file."
         raise ConfigSyntaxError(path, None, None, reason)
     for encoding in _likely_encodings(raw):
         try:

@@ -62,7 +62,7 @@ def inside(repository: Path, path: Path) -> Path:
         resolved = path.resolve()
         if not resolved.is_relative_to(repository.resolve()):
             raise LoadError(
-                f"{path} leads outside the model repository. Copy it in, in place of a link or '..'."
+                f"{path} leads outside the model repository. Put the file itself inside."
             )
         resolved.stat()
     except (OSError, RuntimeError, ValueError) as error:
@@ -117,7 +117,7 @@ class Instance(ABC):
         """One response for each request, in order, holding outputs or that request's error.
 
         An exception fails the whole batch (a ServerError keeps its status). The server drops
-        outputs that were not asked for, and checks the others against the config.
+        outputs that were not asked for.
 
         A decoupled model returns [] and answers through `request.send`, during this call or
         after it, ending each request with a final response.

@@ -20,12 +20,21 @@ class BuiltIn:
     options: tuple[str, ...] | None = ()
 
 
-_BATCHING = ("instances", "max_batch_size", "queue_delay_us")
+_BATCHING = ("instances", "queue_delay_us")
 BUILT_IN = {
-    "echo": BuiltIn("demo:write_echo", options=_BATCHING),
-    "every_type": BuiltIn("demo:write_every_type", options=_BATCHING),
-    "image_classifier": BuiltIn("demo:write_image_classifier", options=_BATCHING),
-    "text_embedder": BuiltIn("demo:write_text_embedder", options=_BATCHING),
+    "echo": BuiltIn("onnx_demos:write_echo", options=_BATCHING),
+    "every_type": BuiltIn("python_demos:write_every_type", options=_BATCHING),
+    "image_classifier": BuiltIn("onnx_demos:write_image_classifier", options=_BATCHING),
+    "text_embedder": BuiltIn("onnx_demos:write_text_embedder", options=_BATCHING),
+    "running_sum": BuiltIn("python_demos:write_running_sum"),
+    "token_stream": BuiltIn("python_demos:write_token_stream"),
+    "normalize": BuiltIn("python_demos:write_normalize"),
+    "normalize_and_classify": BuiltIn(
+        "python_demos:write_normalize_and_classify", needs=("image_classifier",)
+    ),
+    "image_pipeline": BuiltIn(
+        "python_demos:write_image_pipeline", needs=("normalize", "image_classifier")
+    ),
     "resnet50": BuiltIn("benchmark:write_resnet50", light=False, options=None),
     "ernie_base": BuiltIn("benchmark:write_ernie_base", light=False, options=None),
 }

@@ -1,0 +1,162 @@
+"""Starts the server, serves until told to stop, and drains."""
+
+import asyncio
+import contextlib
+import dataclasses
+import gc
+import ipaddress
+import json
+import signal
+import socket
+import time
+from typing import TextIO
+
+from perfkit_server import devices, faults, models
+from perfkit_server.config import is_ensemble
+from perfkit_server.errors import LoadError
+from perfkit_server.frontends import grpc
+from perfkit_server.frontends.http import HttpFrontend, HttpListener, cannot_listen
+from perfkit_server.frontends.metrics import MetricsFrontend
+from perfkit_server.loading import Loader
+from perfkit_server.log import logger
+from perfkit_server.model import MemoryBudget
+from perfkit_server.options import Options
+from perfkit_server.process import Process
+from perfkit_server.repository import Repository
+from perfkit_server.server import Server
+from perfkit_server.shared_memory import SharedMemory
+from perfkit_server.threads import in_thread
+
+_FLUSH_S = 1.0  # For the last replies to reach their clients.
+_SERVICE_NAMES = {
+    "grpc": "GRPCInferenceService",
+    "http": "HTTPService",
+    "metrics": "Metrics Service",
+}
+
+
+class Lifecycle:
+    def __init__(self, options: Options, process: Process, to_parent: TextIO | None) -> None:
+        self._options, self._process, self._to_parent = options, process, to_parent
+        self._fault = None
+        if options.fault is not None:
+            self._fault = dataclasses.replace(faults.parse(options.fault), exit_now=process.exit)
+        loader = Loader(
+            asyncio.get_running_loop(), MemoryBudget(options.max_queue_mb << 20), self._fault
+        )
+        path = options.model_repository or process.temporary_folder()
+        max_request_bytes = options.max_request_mb << 20
+        self._server = Server(
+            Repository(path.expanduser().absolute(), loader),
+            SharedMemory(max_request_bytes),
+            max_request_bytes,
+            loader.budget.limit_bytes,
+        )
+        self._http = HttpListener(HttpFrontend(self._server).handle)
+        self._metrics = HttpListener(MetricsFrontend(self._server).handle)
+        self._grpc = grpc.create(self._server)
+        self._stop = asyncio.Event()
+        self._hurry = False
+        self._exit_code = 0
+
+    async def run(self) -> int:
+        """Returns the exit code, or raises LoadError."""
+        self._listen_for_stop()
+        starting = asyncio.create_task(self._start())
+        stopping = asyncio.create_task(self._stop.wait())
+        try:
+            await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
+            if starting.done():
+                starting.result()
+                await stopping
+                await self._drain()
+        finally:
+            starting.cancel()
+            await self._server.repository.close()
+        if self._server.started:
+            await asyncio.gather(self._http.stop(_FLUSH_S), self._grpc.stop(_FLUSH_S))
+        return self._exit_code
+
+    def _listen_for_stop(self) -> None:
+        loop = asyncio.get_running_loop()
+
+        def stop(exit_code: int, hurry: bool) -> None:
+            self._hurry = hurry or self._stop.is_set()  # A second signal ends the drain.
+            self._exit_code = exit_code
+            self._stop.set()
+
+        def on_orphaned() -> None:
+            loop.call_soon_threadsafe(stop, 0, True)
+
+        self._process.on_orphaned = on_orphaned
+        with contextlib.suppress(NotImplementedError):  # Windows.
+            loop.add_signal_handler(signal.SIGTERM, stop, 0, False)
+            loop.add_signal_handler(signal.SIGINT, stop, 130, False)
+            loop.add_signal_handler(signal.SIGHUP, stop, 0, False)
+
+    async def _start(self) -> None:
+        options, repository = self._options, self._server.repository
+        addresses = await self._bind()  # First, so that a busy port shows before a long load.
+        names = options.model
+        if options.model_repository is None:
+            settings = dict(options.model_option)
+            await in_thread(models.write_repository, repository.path, names, settings)
+            names = []
+        await repository.load_at_start(names)
+        # What exists by now lives for good; the collector need not walk it again and again.
+        gc.freeze()
+        await asyncio.gather(self._grpc.start(), self._http.start(), self._metrics.start())
+        self._server.started = True
+        self._announce(addresses)
+
+    async def _bind(self) -> dict[str, str]:
+        options = self._options
+        host = _resolve(options.host)
+        prefix = f"[{host}]" if ":" in host else host
+        http = await self._http.bind(host, options.http_port, "--http-port")
+        metrics = await self._metrics.bind(host, options.metrics_port, "--metrics-port")
+        try:
+            grpc_port = self._grpc.add_insecure_port(f"{prefix}:{options.grpc_port}")
+        except RuntimeError as error:
+            reason = "address already in use, or not allowed"
+            raise cannot_listen(host, options.grpc_port, "--grpc-port", reason) from error
+        if not ipaddress.ip_address(host).is_loopback:
+            logger.warning("anyone who can reach %s can use this server: it has no login", host)
+        ports = {"http": http, "grpc": grpc_port, "metrics": metrics}
+        return {service: f"{prefix}:{port}" for service, port in ports.items()}
+
+    def _announce(self, addresses: dict[str, str]) -> None:
+        loaded = self._server.repository.models()
+        for model in loaded:
+            where = "its steps" if is_ensemble(model.config) else devices.describe([model])
+            logger.info("model %s version %d runs on %s", model.name, model.version, where)
+        for service, name in _SERVICE_NAMES.items():
+            logger.info("Started %s at %s", name, addresses[service])
+        if self._fault:
+            logger.info("%s", self._fault.describe())
+        if self._to_parent:
+            line = json.dumps(addresses | {"device": devices.describe(loaded)})
+            with contextlib.suppress(BrokenPipeError):
+                print(line, file=self._to_parent, flush=True)
+
+    async def _drain(self) -> None:
+        self._server.stopping = True
+        deadline_s = time.monotonic() + self._options.drain_seconds
+        logger.info("Waiting for in-flight requests to complete.")
+        while self._in_flight() and not self._hurry and time.monotonic() < deadline_s:
+            await asyncio.sleep(0.01)
+        if left := self._in_flight():
+            logger.info("Stopping with %d requests unanswered.", left)
+
+    def _in_flight(self) -> int:
+        unfinished = self._server.repository.unfinished_models()
+        return sum(len(model.jobs) for model in unfinished if not model.fault.stuck)
+
+
+def _resolve(host: str) -> str:
+    """One address for all three services, IPv4 if the name has one."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise LoadError(f"--host '{host}' is not an address of this machine ({error}).") from error
+    return str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])

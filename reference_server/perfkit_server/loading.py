@@ -1,0 +1,115 @@
+"""Builds a Model from its config: backend, batcher, instances, warm-up. All of it blocks."""
+
+import asyncio
+import functools
+import queue
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from perfkit_server import backends, config_checks
+from perfkit_server.backends.base import Instance, ModelSource, Stopwatch, inside
+from perfkit_server.config import fill_instances, fill_scheduling
+from perfkit_server.errors import LoadError, ServerError
+from perfkit_server.faults import FaultSetting, NoFault
+from perfkit_server.inference import InferRequest, InferResponse
+from perfkit_server.model import MemoryBudget, Model
+from perfkit_server.pbtxt import ModelConfig, read_text
+from perfkit_server.samples import warmup_batches
+from perfkit_server.scheduling.dynamic import DynamicBatcher
+from perfkit_server.scheduling.ensemble import EnsembleScheduler, Submit, steps_of
+from perfkit_server.scheduling.instances import InstancePool, execute_safely
+from perfkit_server.scheduling.job import Batcher
+from perfkit_server.scheduling.sequences import SequenceBatcher
+from perfkit_server.statistics import Statistics
+
+_MAX_LABEL_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Loader:
+    loop: asyncio.AbstractEventLoop
+    budget: MemoryBudget
+    fault: FaultSetting | None
+
+    def backend_model(self, source: ModelSource) -> Model:
+        config = source.config
+        runtime = backends.load(source)
+        close: Callable[[], None] = runtime.close
+        try:
+            config_checks.refuse_unsupported(config)  # Again: a Python model can add settings.
+            fill_scheduling(config)
+            config_checks.check(config)
+            specs = fill_instances(config, runtime)
+            statistics = Statistics()
+            fault = self.fault.for_model(config, statistics) if self.fault else NoFault()
+            batcher: Batcher
+            if config.HasField("sequence_batching"):
+                batcher = SequenceBatcher(source, len(specs))
+            else:
+                batcher = DynamicBatcher(config, len(specs), fault.merges_unequal_shapes)
+            pool = InstancePool(config, runtime, batcher, statistics, fault, self.loop)
+            close = pool.close
+            labels = _read_labels(source)
+            model = Model(config, source.version, pool, statistics, self.budget, fault, labels)
+            pool.start(specs, functools.partial(_warm_up, source, model))
+        except BaseException:
+            close()
+            raise
+        return model
+
+    def ensemble(
+        self, source: ModelSource, members: Mapping[tuple[str, int], Model], submit: Submit
+    ) -> Model:
+        config: ModelConfig = source.config
+        config_checks.check(config)
+        config_checks.check_ensemble(config, {key: each.config for key, each in members.items()})
+        steps = steps_of(config, [each.name for each in members.values() if each.decoupled])
+        labels = {
+            shared: members[step.model, step.version].labels.get(own, [])
+            for step in steps
+            for own, shared in step.outputs.items()
+        }
+        statistics = Statistics()
+        scheduler = EnsembleScheduler(config, steps, statistics, submit)
+        labels |= _read_labels(source)
+        return Model(config, source.version, scheduler, statistics, self.budget, NoFault(), labels)
+
+
+def _read_labels(source: ModelSource) -> dict[str, list[str]]:
+    return {
+        output.name: read_text(
+            inside(source.repository, source.folder / output.label_filename), _MAX_LABEL_BYTES
+        ).split("\n")
+        for output in source.config.output
+        if output.label_filename
+    }
+
+
+def _warm_up(source: ModelSource, model: Model, instance: Instance) -> None:
+    for name, requests in warmup_batches(source):
+        try:
+            _run_sample(model, instance, requests)
+        except ServerError as error:
+            reason = error.message.removeprefix(requests[0].label)
+            raise LoadError(f"model_warmup '{name}' failed: {reason}") from error
+
+
+def _run_sample(model: Model, instance: Instance, requests: list[InferRequest]) -> None:
+    sequences = model.config.sequence_batching
+    added = {each.name for each in sequences.control_input}
+    added |= {each.input_name for each in sequences.state}
+    responses = queue.SimpleQueue[InferResponse]()
+    for request in requests:
+        controls = {name: request.inputs.pop(name) for name in added & request.inputs.keys()}
+        model.rules.check(request)
+        model.reshape_inputs(request)
+        request.inputs |= controls
+        request.send = responses.put
+    for response in execute_safely(instance, requests, Stopwatch()):
+        responses.put(response)
+    unanswered = len(requests)
+    while unanswered:
+        response = responses.get()
+        if response.error:
+            raise response.error
+        unanswered -= response.final
