@@ -1,0 +1,97 @@
+"""The `checks`, `pool` and `thresholds` sections: what counts as a right and a good answer."""
+
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from perfkit.scenario.fields import (
+    MAX_POOL_BYTES,
+    MAX_POOL_SIZE,
+    Bytes,
+    Count,
+    DataPath,
+    KeyProblem,
+    Nanoseconds,
+    Number,
+    Section,
+    Share,
+    Whole,
+)
+from perfkit.units import NS_PER_S, spell_size
+
+NotNegative = Annotated[Number, Field(ge=0)]
+
+
+class OutputCheck(Section):
+    short_form: ClassVar[dict[str, Any] | None] = {"type": ["boolean", "string"]}
+
+    values: bool | None = Field(None, description="false turns the value check off.")
+    exact: bool | None = Field(None, description="Any difference is an error.")
+    rtol: NotNegative | None = Field(None, description="Allowed for each element, relative.")
+    atol: NotNegative | None = Field(None, description="Allowed for each element, absolute.")
+
+    @classmethod
+    def grow(cls, short: Any) -> Any:
+        return {"values": short}
+
+    @property
+    def has_tolerance(self) -> bool:
+        return self.rtol is not None or self.atol is not None
+
+    @model_validator(mode="after")
+    def _exact_has_no_tolerance(self) -> Self:
+        if self.exact and self.has_tolerance:
+            raise KeyProblem("exact", "`rtol` and `atol` allow differences. Keep one or the other")
+        return self
+
+
+class Checks(OutputCheck):
+    short_form: ClassVar[dict[str, Any] | None] = None
+
+    outputs: dict[str, OutputCheck] = Field({}, description="The same keys, for one output.")
+    oracle: DataPath | None = Field(None, description="An ONNX file that gives the right answers.")
+    keep_tensors: bool = Field(True, description="false keeps tensors out of evidence/.")
+
+    @classmethod
+    def grow(cls, short: Any) -> Any:
+        return short
+
+    def for_output(self, name: str) -> OutputCheck:
+        own = self.outputs.get(name, OutputCheck())
+        limits = own if own.exact is not None or own.has_tolerance else self
+        values = own.values if own.values is not None else self.values is not False
+        return OutputCheck(values=values, exact=limits.exact, rtol=limits.rtol, atol=limits.atol)
+
+
+class Pool(Section):
+    size: Annotated[Count, Field(le=MAX_POOL_SIZE)] | None = Field(
+        None, description="Payloads for each request; by default enough for the load."
+    )
+    memory_bytes: Bytes = Field(256 * 1024**2, alias="memory")
+    baseline_ns: Nanoseconds = Field(
+        10 * NS_PER_S, alias="baseline_time", description="The pool is cut to fit this."
+    )
+
+    @model_validator(mode="after")
+    def _memory_is_within_the_limit(self) -> Self:
+        if not 0 < self.memory_bytes <= MAX_POOL_BYTES:
+            raise KeyProblem("memory", f"must be above 0 and at most {spell_size(MAX_POOL_BYTES)}")
+        return self
+
+
+class Thresholds(Section):
+    """Limits for every stage and the whole mix, unless `stage` or `request` narrows them."""
+
+    stage: Annotated[Whole, Field(ge=0)] | None = Field(None, description="Counted from 0.")
+    request: str | None = None
+    mean_ns: Nanoseconds | None = Field(None, alias="mean")
+    p50_ns: Nanoseconds | None = Field(None, alias="p50")
+    p90_ns: Nanoseconds | None = Field(None, alias="p90")
+    p95_ns: Nanoseconds | None = Field(None, alias="p95")
+    p99_ns: Nanoseconds | None = Field(None, alias="p99")
+    p999_ns: Nanoseconds | None = Field(None, alias="p99.9")
+    max_ns: Nanoseconds | None = Field(None, alias="max")
+    error_rate: Share | None = Field(None, description="Without it, one failure fails the run.")
+    requests_per_s: NotNegative | None = Field(None, description="At least this many.")
+    inferences_per_s: NotNegative | None = Field(None, description="At least this many rows.")
+    gpu_memory_bytes: Bytes | None = Field(None, alias="gpu_memory", description="On any GPU.")

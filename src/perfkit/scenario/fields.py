@@ -1,0 +1,144 @@
+"""What every section of a scenario shares: tolerant keys, units, paths and the stated limits."""
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationInfo,
+    WithJsonSchema,
+    WrapSerializer,
+    model_validator,
+)
+
+from perfkit import units
+
+MAX_CONCURRENCY = 20_000
+MAX_RATE_PER_S = 1_000_000
+MAX_STAGES = 1_000
+MAX_DURATION_NS = 30 * 24 * 3600 * units.NS_PER_S
+MAX_POOL_BYTES = 64 * 1024**3
+MAX_POOL_SIZE = 65_536
+
+T = TypeVar("T")
+
+
+class KeyProblem(ValueError):
+    """A fault of one key of a mapping, so that the message can give that key's line."""
+
+    def __init__(self, key: object, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def suggest(word: str, choices: Iterable[str], what: str) -> str:
+    """The nearest of `choices` as a question, or all of them."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(word.lower(), by_lower_case, n=1):
+        return f"Did you mean {by_lower_case[nearest[0]]!r}?"
+    return f"The {what} are: {', '.join(by_lower_case.values()) or 'none'}."
+
+
+def plain_key(key: object) -> str:
+    return str(key).strip().lower().replace("-", "_").replace(" ", "_")
+
+
+class Section(BaseModel):
+    """A mapping of a scenario. Keys may be in any letter case; unknown ones are refused."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, str_strip_whitespace=True
+    )
+    # The JSON Schema of the value that may stand in place of the whole mapping.
+    short_form: ClassVar[dict[str, Any] | None] = None
+
+    @classmethod
+    def grow(cls, short: Any) -> Any:
+        """The mapping that a short form stands for."""
+        return short
+
+    @classmethod
+    def with_defaults(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        """Adds the defaults that depend on other keys."""
+        return keys
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> Any:
+        schema = handler(core_schema)
+        return {"anyOf": [cls.short_form, schema]} if cls.short_form else schema
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy_keys(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping | cls):
+            data = cls.grow(data)
+        if not isinstance(data, Mapping):
+            return data
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        seen: dict[str, Any] = {}
+        for key, value in data.items():
+            name = plain_key(key)
+            if name not in known:
+                raise KeyProblem(key, f"unknown key. {suggest(name, known, 'keys here')}")
+            if name in seen:
+                raise KeyProblem(key, f"{name!r} is given twice. Remove one")
+            seen[name] = value
+        return cls.with_defaults({name: value for name, value in seen.items() if value is not None})
+
+
+def _as_tuple(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
+def _lone_item_unwrapped(value: Any, serialize: Callable[[Any], Any]) -> Any:
+    items = serialize(value)
+    return items[0] if len(items) == 1 else items
+
+
+class _OneOrList:
+    def __get_pydantic_json_schema__(self, core_schema: Any, handler: Any) -> Any:
+        schema = handler(core_schema)
+        return {"anyOf": [schema["items"], schema]}
+
+
+def _beside_the_scenario(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = (info.context or {}).get("folder", Path())
+    return (folder / path.expanduser()).absolute()
+
+
+def _duration_ns(value: object) -> int:
+    duration_ns = units.parse_duration_ns(value)
+    if duration_ns > MAX_DURATION_NS:
+        raise ValueError(f"{value!r} is longer than the limit of 30 days")
+    return duration_ns
+
+
+_TEXT_OR_NUMBER = WithJsonSchema({"type": ["string", "number"]})
+LowerCase = BeforeValidator(
+    lambda value: value.strip().lower() if isinstance(value, str) else value
+)
+
+Several = Annotated[
+    tuple[T, ...], BeforeValidator(_as_tuple), WrapSerializer(_lone_item_unwrapped), _OneOrList()
+]
+Number = Annotated[float, BeforeValidator(units.parse_number)]
+Whole = Annotated[int, BeforeValidator(units.parse_whole)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(units.parse_whole)]
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+DataPath = Annotated[Path, AfterValidator(_beside_the_scenario)]
+Nanoseconds = Annotated[
+    int, BeforeValidator(_duration_ns), PlainSerializer(units.spell_duration), _TEXT_OR_NUMBER
+]
+Bytes = Annotated[
+    int, BeforeValidator(units.parse_size_bytes), PlainSerializer(units.spell_size), _TEXT_OR_NUMBER
+]
+Share = Annotated[
+    float, BeforeValidator(units.parse_share), PlainSerializer(units.spell_share), _TEXT_OR_NUMBER
+]

@@ -1,0 +1,51 @@
+"""Turns validation errors into lines that give the place, the cause and the fix."""
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from perfkit.scenario.document import Document, KeyPath
+from perfkit.scenario.fields import KeyProblem
+
+_MOST_SHOWN = 10
+_WORDING = {
+    "missing": "this key is required. Add it",
+    "model_type": "must be a mapping of keys to values",
+    "dict_type": "must be a mapping of keys to values",
+    "tuple_type": "must be a list, as in [1, 2]",
+    "string_type": "must be text",
+    "path_type": "must be a path",
+    "bool_type": "must be true or false",
+    "bool_parsing": "must be true or false",
+    "literal_error": "must be {expected}",
+    "greater_than": "must be above {gt:,}",
+    "greater_than_equal": "must be at least {ge:,}",
+    "less_than_equal": "must be at most {le:,}, which is the limit",
+    "too_short": "needs at least {min_length} item(s)",
+    "too_long": "takes at most {max_length} items",
+}
+
+
+def explain(error: ValidationError, document: Document) -> str:
+    details = error.errors()
+    # A list whose only item is wrong is also reported as too short.
+    causes = [each for each in details if each["type"] != "too_short"] or details
+    lines = list(dict.fromkeys(_line(each, document) for each in causes))
+    if len(lines) > _MOST_SHOWN:
+        lines[_MOST_SHOWN:] = [f"... and {len(lines) - _MOST_SHOWN} more."]
+    return "\n".join(lines)
+
+
+def _line(details: ErrorDetails, document: Document) -> str:
+    path: KeyPath = details["loc"]
+    context = details.get("ctx", {})
+    if isinstance(cause := context.get("error"), ValueError):
+        text = str(cause)
+        if isinstance(cause, KeyProblem):
+            path = (*path, str(cause.key))
+    elif details["type"] == "missing" and isinstance(path[-1], int):
+        text = "needs two values, as in [0, 255]"
+    elif details["type"] in _WORDING:
+        text = _WORDING[details["type"]].format(**context)
+    else:
+        text = details["msg"].replace("Input should", "must").replace("String should", "must")
+    return f"{document.place(path)}: {text}{'' if text.endswith(('.', '?')) else '.'}"

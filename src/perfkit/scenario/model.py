@@ -1,0 +1,141 @@
+"""The Scenario: everything that a run needs to be told."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, PrivateAttr, ValidationError, model_validator
+
+from perfkit.errors import InputError
+from perfkit.scenario.checks import Checks, Pool, Thresholds
+from perfkit.scenario.document import Document, KeyPath, read_document
+from perfkit.scenario.fields import KeyProblem, Name, Section, Several, Whole, suggest
+from perfkit.scenario.load import Load, Stage
+from perfkit.scenario.messages import explain
+from perfkit.scenario.requests import ModelName, Request
+from perfkit.scenario.shipped import find_scenario
+from perfkit.scenario.target import Target, Transport
+
+FORMAT_VERSION = 1
+
+
+class Scenario(Section):
+    """A workload, the server to send it to, and what the answers must meet.
+
+    Make one with `from_file` or `from_dict`. The keys of the file are the stable interface.
+    """
+
+    version: Whole = Field(FORMAT_VERSION, ge=1, description="Of the format.")
+    name: Name = "scenario"
+    seed: Whole = Field(0, ge=0)
+    labels: dict[str, str] = Field({}, description="Shown in reports: precision, device, ...")
+    target: Several[Target] = Field(min_length=1, description="A list names replicas.")
+    transport: Transport = Transport()
+    model: ModelName
+    requests: tuple[Request, ...] = Field((Request(),), min_length=1)
+    load: Load
+    checks: Checks = Checks()
+    pool: Pool = Pool()
+    thresholds: Several[Thresholds] = ()
+    data_sha256: dict[str, str] = Field({}, description="Written into a run folder's copy.")
+
+    _document: Document | None = PrivateAttr(None)
+
+    @classmethod
+    def from_file(
+        cls, path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
+    ) -> Self:
+        """A scenario file, or a shipped one by name. `overrides` maps "load.duration" to "5s"."""
+        return cls._from_document(read_document(find_scenario(Path(path))), overrides)
+
+    @classmethod
+    def from_dict(cls, keys: Mapping[str, Any]) -> Self:
+        """The keys of a scenario file. Paths are relative to the working directory."""
+        return cls._from_document(Document.of(keys), None)
+
+    @classmethod
+    def _from_document(cls, document: Document, overrides: Mapping[str, Any] | None) -> Self:
+        document = document.overridden(overrides or {})
+        try:
+            scenario = cls.model_validate(document.expanded(), context={"folder": document.folder})
+        except ValidationError as error:
+            raise InputError(explain(error, document)) from None
+        scenario._document = document
+        return scenario
+
+    @classmethod
+    def with_defaults(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        # Before any other key is looked at, since a newer format may have changed them all.
+        if str(keys.get("version")).isdigit() and int(keys["version"]) > FORMAT_VERSION:
+            raise KeyProblem(
+                "version",
+                f"this scenario is of format {keys['version']}, and this perfkit reads up to "
+                f"{FORMAT_VERSION}. Upgrade perfkit",
+            )
+        return keys
+
+    @model_validator(mode="after")
+    def _requests_can_be_told_apart(self) -> Self:
+        names = request_names(self)
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise KeyProblem("requests", f"two requests are named {repeated[0]!r}. Rename one")
+        for limits in self.thresholds:
+            if limits.request is not None and limits.request not in names:
+                hint = suggest(limits.request, names, "requests")
+                raise KeyProblem("thresholds", f"no request is named {limits.request!r}. {hint}")
+            if (limits.stage or 0) >= len(stages_of(self)):
+                last = len(stages_of(self)) - 1
+                raise KeyProblem("thresholds", f"stages are numbered from 0 to {last}")
+        return self
+
+    @model_validator(mode="after")
+    def _transport_suits_the_targets(self) -> Self:
+        if len({target.is_grpc for target in self.target}) > 1:
+            raise KeyProblem("target", "replicas must all use HTTP or all use gRPC")
+        transport = self.transport
+        if self.target[0].is_grpc:
+            if transport.tensors == "json" or transport.output_tensors:
+                raise KeyProblem("transport", "JSON tensors and `output_tensors` need HTTP")
+        elif transport.streaming or transport.grpc_client != "thin":
+            raise KeyProblem("transport", "`streaming` and `grpc_client` need a gRPC target")
+        if transport.shares_memory and transport.output_tensors:
+            raise KeyProblem(
+                "transport", "outputs go to shared memory too. Remove `output_tensors`"
+            )
+        return self
+
+
+def stages_of(scenario: Scenario) -> list[Stage]:
+    return scenario.load.stages(scenario.seed)
+
+
+def model_of(scenario: Scenario, request: Request) -> ModelName:
+    return request.model or scenario.model
+
+
+def request_names(scenario: Scenario) -> list[str]:
+    """An unnamed request takes its model's name, and its place in the mix where that repeats."""
+    names = [each.name or model_of(scenario, each).name for each in scenario.requests]
+    return [
+        name if request.name or names.count(name) == 1 else f"{name}-{place}"
+        for place, (name, request) in enumerate(zip(names, scenario.requests, strict=True), 1)
+    ]
+
+
+def document_of(scenario: Scenario) -> Document:
+    """The keys as they were written."""
+    return scenario._document or Document.of(
+        scenario.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    )
+
+
+def overridden(scenario: Scenario, overrides: Mapping[str, Any]) -> Scenario:
+    """A copy with dotted keys replaced; None removes a key."""
+    return Scenario._from_document(document_of(scenario), overrides)
+
+
+def where(scenario: Scenario, *path: str | int) -> str:
+    """File, line and key, to open an error message with."""
+    key_path: KeyPath = path
+    return document_of(scenario).place(key_path)

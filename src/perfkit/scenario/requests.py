@@ -1,0 +1,193 @@
+"""The `requests` section: the mix, and where each input's values come from."""
+
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, StrictBool, model_validator
+
+from perfkit.scenario.fields import (
+    Count,
+    DataPath,
+    KeyProblem,
+    LowerCase,
+    Name,
+    Number,
+    Section,
+    Several,
+    Whole,
+    suggest,
+)
+from perfkit.units import parse_whole
+
+MAX_RANK = 16
+MAX_SEQUENCE_LENGTH = 10_000
+
+
+def _dimension(value: object) -> int | str:
+    if isinstance(value, str) and re.fullmatch(r"[^\W\d]\w*", value.strip()):
+        return value.strip()
+    size = parse_whole(value)
+    if size < 0:
+        raise ValueError("give the size to send in place of -1, or a name from `dims`")
+    return size
+
+
+Dimension = Annotated[int | str, BeforeValidator(_dimension)]
+
+
+class ModelName(Section):
+    short_form: ClassVar[dict[str, Any] | None] = {"type": "string"}
+
+    name: Name
+    version: str = Field("", description="The server's choice when left out.")
+
+    @classmethod
+    def grow(cls, short: Any) -> Any:
+        return {"name": short}
+
+
+class Spread(Section):
+    """How random numbers are drawn."""
+
+    range: tuple[Number, Number] | None = Field(None, description="Lowest and highest.")
+    distribution: Annotated[Literal["uniform", "log_uniform", "normal"], LowerCase] | None = None
+    mean: Number | None = Field(None, description="Of a normal distribution.")
+    std: Annotated[Number, Field(gt=0)] | None = Field(None, description="Its deviation.")
+
+    @model_validator(mode="after")
+    def _is_drawable(self) -> Self:
+        if self.range and self.range[0] > self.range[1]:
+            raise KeyProblem("range", "the lowest value comes first")
+        if self.distribution == "log_uniform" and not (self.range and self.range[0] > 0):
+            raise KeyProblem("distribution", "log_uniform needs a `range` above 0")
+        if (self.distribution == "normal") != (self.mean is not None and self.std is not None):
+            raise KeyProblem("distribution", "`distribution: normal`, `mean` and `std` go together")
+        if self.distribution != "normal" and (self.mean, self.std) != (None, None):
+            raise KeyProblem("distribution", "`mean` and `std` need `distribution: normal`")
+        return self
+
+
+class Dim(Spread):
+    """A named dimension, drawn once for each payload."""
+
+    short_form: ClassVar[dict[str, Any] | None] = {"type": "integer"}
+
+    choices: tuple[Count, ...] | None = Field(None, min_length=1)
+    weights: tuple[Annotated[Number, Field(gt=0)], ...] | None = None
+
+    @classmethod
+    def grow(cls, short: Any) -> Any:
+        if isinstance(short, list):
+            raise ValueError(f"write {{range: {short}}} or {{choices: {short}}}")
+        return {"choices": [short]}
+
+    @model_validator(mode="after")
+    def _has_sizes(self) -> Self:
+        if (self.range is None) == (self.choices is None):
+            raise ValueError("give either `range: [lowest, highest]` or `choices: [...]`")
+        if self.range and (self.range[0] < 1 or any(end % 1 for end in self.range)):
+            raise KeyProblem("range", "a dimension's range is two whole numbers from 1 up")
+        if self.choices and self.distribution:
+            raise KeyProblem("distribution", "`choices` takes `weights`, not a distribution")
+        if self.weights and len(self.weights) != len(self.choices or ()):
+            raise KeyProblem("weights", "give one weight for each of `choices`")
+        return self
+
+
+class Values(Section):
+    """Given values: a constant, or items from files."""
+
+    short_form: ClassVar[dict[str, Any] | None] = {"type": "string"}
+
+    value: Any = Field(None, description="A constant, or nested lists for one item.")
+    file: DataPath | None = Field(None, description="A .npy or .npz file, or a folder of .npy.")
+    key: str | None = Field(None, description="The array in a .npz file.")
+    lines: DataPath | None = Field(None, description="BYTES: a text file, an element a line.")
+    files: DataPath | None = Field(None, description="BYTES: a folder or glob, an element a file.")
+
+    @classmethod
+    def grow(cls, short: Any) -> Any:
+        return {"file": short} if isinstance(short, str) else short
+
+    @property
+    def sources(self) -> list[str]:
+        keys = ("value", "file", "lines", "files")
+        return [key for key in keys if getattr(self, key) is not None]
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if len(self.sources) > 1:
+            first, second = self.sources[:2]
+            raise KeyProblem(second, f"`{first}` already gives the values. Keep one of the two")
+        if self.key and not self.file:
+            raise KeyProblem("key", "this names an array in a .npz file. Add `file`")
+        return self
+
+
+class Input(Values, Spread):
+    short_form: ClassVar[dict[str, Any] | None] = {"type": ["array", "string"]}
+
+    shape: tuple[Dimension, ...] | None = Field(
+        None, max_length=MAX_RANK, description="The whole shape, batch included."
+    )
+    length: Annotated[Whole, Field(ge=0)] | None = Field(
+        None, description="BYTES: the length of each generated element."
+    )
+
+    @classmethod
+    def grow(cls, short: Any) -> Any:
+        if short is None:
+            return {}
+        if isinstance(short, str) and short.strip().lower() == "zeros":
+            return {"value": 0}
+        if isinstance(short, str) and not short.strip().lower().endswith((".npy", ".npz", "/")):
+            raise ValueError("give a shape such as [8, 128], `zeros`, a .npy file, or a mapping")
+        return {"file": short} if isinstance(short, str) else {"shape": short}
+
+    @model_validator(mode="after")
+    def _is_given_or_drawn(self) -> Self:
+        for key in ("range", "distribution", "length"):
+            if self.sources and getattr(self, key) is not None:
+                raise KeyProblem(key, f"`{self.sources[0]}` already gives the values. Remove this")
+        return self
+
+
+class Sequence(Section):
+    length: Several[Annotated[Count, Field(le=MAX_SEQUENCE_LENGTH)]] = Field(
+        (8,), min_length=1, max_length=2, description="Requests in each, or [fewest, most]."
+    )
+    live: Count = Field(4, description="Sequences that take turns in an open loop.")
+    ids: tuple[Count, Count] | None = Field(None, description="First and last id to use.")
+
+    @model_validator(mode="after")
+    def _ranges_rise(self) -> Self:
+        for key, ends in (("length", self.length), ("ids", self.ids)):
+            if ends and ends[0] > ends[-1]:
+                raise KeyProblem(key, "the lowest value comes first")
+        return self
+
+
+class Request(Section):
+    name: Name | None = None
+    weight: Annotated[Number, Field(gt=0)] = 1
+    model: ModelName | None = None
+    dims: dict[str, Dim] = Field({}, description="Named dimensions for the inputs' shapes.")
+    inputs: dict[str, Input] = {}
+    outputs: Several[str] = Field((), description="All of them when left out.")
+    expected: dict[str, Values] = Field({}, description="Right answers, item for item.")
+    parameters: dict[str, StrictBool | int | float | str] = {}
+    priority: Count | None = Field(None, description="1 is the highest.")
+    sequence: Sequence | None = None
+
+    @model_validator(mode="after")
+    def _dimensions_are_named(self) -> Self:
+        used = {size for each in self.inputs.values() for size in each.shape or ()}
+        for name in sorted(size for size in used if isinstance(size, str)):
+            if name not in self.dims:
+                hint = suggest(name, self.dims, "dims") if self.dims else "Add it to `dims`"
+                raise KeyProblem("inputs", f"a shape uses the unknown dimension {name!r}. {hint}")
+        if unused := [name for name in self.dims if name not in used]:
+            raise KeyProblem("dims", f"no shape uses {unused[0]!r}. Use it or remove it")
+        if empty := [name for name, values in self.expected.items() if not values.sources]:
+            raise KeyProblem("expected", f"{empty[0]!r} needs `value`, `file`, `lines` or `files`")
+        return self

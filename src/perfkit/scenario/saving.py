@@ -1,0 +1,116 @@
+"""Writes a scenario out again: defaults filled in, variables unexpanded, and no secrets."""
+
+import io
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+
+from perfkit.scenario.document import VARIABLE, KeyPath, find_key
+from perfkit.scenario.model import Scenario, document_of
+
+_HARMLESS_HEADERS = frozenset({"host", "user-agent", "accept", "triton_grpc_error"})
+_SECRET_NAME = re.compile("token|secret|passw|key|auth|credential", re.IGNORECASE)
+_SHORTEST_SECRET = 6  # Scrubbing anything shorter would garble ordinary words.
+
+
+def saved_keys(scenario: Scenario) -> dict[str, Any]:
+    keys = scenario.model_dump(mode="json", by_alias=True, exclude_none=True)
+    targets = keys["target"] if isinstance(keys["target"], list) else [keys["target"]]
+    for target in targets:
+        _replace_secrets_by_variables(target)
+    for path, template in document_of(scenario).templates():
+        _restore(keys, path, template)
+    pruned: dict[str, Any] = _pruned(keys)
+    return pruned
+
+
+def to_yaml(keys: Mapping[str, Any]) -> str:
+    text = io.StringIO()
+    yaml = YAML()
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    yaml.width = 4096
+    yaml.dump(_styled(keys), text)
+    return text.getvalue()
+
+
+def secrets_of(scenario: Scenario) -> list[str]:
+    """Text that must not be stored even if a server repeats it. Longest first."""
+    secrets: set[str] = set()
+    for target in scenario.target:
+        for name, value in target.headers.items():
+            if name.lower() not in _HARMLESS_HEADERS:
+                secrets.update((value, *value.split()[1:]))
+        for url in (urlsplit(target.url), urlsplit(target.metrics or "")):
+            password = url.password or url.username or ""
+            secrets.update((password, unquote(password), url.query))
+    for _, template in document_of(scenario).templates():
+        names = (name for _, name in VARIABLE.findall(template) if _SECRET_NAME.search(name))
+        secrets.update(os.environ.get(name, "") for name in names)
+    return sorted((s for s in secrets if len(s) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+
+def scrubbed(text: str, secrets: list[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, "***")
+    return text
+
+
+def header_variable(name: str) -> str:
+    return "PERFKIT_HEADER_" + re.sub(r"\W", "_", name).upper()
+
+
+def _replace_secrets_by_variables(target: dict[str, Any]) -> None:
+    for name in target["headers"]:
+        if name.lower() not in _HARMLESS_HEADERS:
+            target["headers"][name] = f"${{{header_variable(name)}}}"
+    for key in ("url", "metrics"):
+        if key in target:
+            url = re.sub(r"://[^/]*@", "://${PERFKIT_CREDENTIALS}@", target[key])
+            target[key] = re.sub(r"\?.*", "?${PERFKIT_QUERY}", url)
+
+
+def _restore(keys: dict[str, Any], path: KeyPath, template: str) -> None:
+    """Puts a template back where it was written. That may turn a mapping into its short form."""
+    holder: Any = None
+    held: str | int = ""
+    node: Any = keys
+    for step in path:
+        if isinstance(step, int) and find_key(node, "shape") is not None:
+            node = node["shape"]  # An input that was written as its shape alone.
+        if (key := find_key(node, step)) is not None:
+            holder, held, node = node, key, node[key]
+    holder[held] = template
+
+
+def _pruned(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_pruned(item) for item in node]
+    if isinstance(node, float) and node.is_integer() and abs(node) < 2**53:
+        return int(node)
+    if not isinstance(node, dict):
+        return node
+    kept = {}
+    for key, item in node.items():
+        if key in ("parameters", "value"):  # The user's own values, where 1.0 is not 1.
+            kept[key] = item
+        elif key == "inputs":  # Naming an optional input, with no keys, is what sends it.
+            kept[key] = {name: _pruned(each) for name, each in item.items()}
+        else:
+            kept[key] = _pruned(item)
+    return {key: item for key, item in kept.items() if key == "value" or item not in ({}, [], "")}
+
+
+def _styled(node: Any) -> Any:
+    if isinstance(node, Mapping):
+        return CommentedMap((key, _styled(item)) for key, item in node.items())
+    if not isinstance(node, list | tuple):
+        return node
+    items = CommentedSeq(_styled(item) for item in node)
+    if not any(isinstance(item, Mapping) for item in node):
+        items.fa.set_flow_style()
+    return items

@@ -1,0 +1,206 @@
+"""What a run observed besides its two tables. The summary is worked out from these three.
+
+The file is rewritten as the run goes, so it also describes a run that was killed. Fields may be
+added, with defaults; none may be removed or change its meaning.
+"""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from perfkit.findings import Finding
+from perfkit.store.schema import FORMAT_VERSION
+
+
+class Tally(BaseModel):
+    count: int = 0
+    ns: int = 0
+
+
+class ServerCounters(BaseModel):
+    """One model's statistics, summed over its versions, under Triton's own names."""
+
+    inference_count: int = 0
+    execution_count: int = 0
+    # success, fail, queue, compute_input, compute_infer, compute_output, cache_hit, cache_miss
+    stats: dict[str, Tally] = {}
+    # By executed batch size: the executions, and their input, infer and output time together.
+    batches: dict[int, Tally] = {}
+
+    def since(self, earlier: "ServerCounters") -> "ServerCounters | None":
+        """None if a counter fell, as when the model was reloaded."""
+        change = ServerCounters(
+            inference_count=self.inference_count - earlier.inference_count,
+            execution_count=self.execution_count - earlier.execution_count,
+            stats={key: _less(now, earlier.stats.get(key)) for key, now in self.stats.items()},
+            batches={
+                size: _less(now, earlier.batches.get(size))
+                for size, now in self.batches.items()
+                if now != earlier.batches.get(size)
+            },
+        )
+        counts = [tally.count for tally in (*change.stats.values(), *change.batches.values())]
+        return None if min(change.execution_count, *counts, 0) < 0 else change
+
+
+def _less(now: Tally, earlier: Tally | None) -> Tally:
+    earlier = earlier or Tally()
+    return Tally(count=now.count - earlier.count, ns=now.ns - earlier.ns)
+
+
+class StageCounters(BaseModel):
+    """How one model's statistics on one target moved."""
+
+    target: int
+    model: str
+    whole: ServerCounters | None = None  # From before the warm-up until all had settled.
+    window: ServerCounters | None = None  # Over about the measured window.
+
+
+class WorkerWatch(BaseModel):
+    """What one load process saw of itself during a stage, warm-up and cool-down included."""
+
+    worker: int
+    wall_ns: int
+    cpu_ns: int
+    loop_lag_p99_ns: int  # How late its periodic timer fired, which is good to about 1 ms.
+    loop_lag_max_ns: int
+    gc_pause_ns: int
+    throttled_ns: int | None = None  # Held back by a container's CPU quota.
+    backlog_wait_ns: int = 0  # Sending was paused because the checks fell behind.
+    in_flight_mean: float | None = None  # Sampled on that timer, in the measured window.
+    in_flight_samples: int = 0
+    in_flight_peak: int = 0
+
+
+class StageFacts(BaseModel):
+    concurrency: int | None = None
+    rate: float | None = None  # Offered a second; the mean, for a ramp, a spike or a trace.
+    rate_shape: Literal["steady", "ramp", "spike", "trace"] | None = None
+    arrivals: Literal["constant", "poisson"] | None = None
+    max_in_flight: int | None = None
+    batch_size: int | None = None  # Set only by `load.batch_size`.
+    start_ns: int
+    # The measured window. Where these are null (a stage of `count` requests, or a killed run),
+    # it runs from the first measured request's intended time to the last one's end.
+    window_start_ns: int | None = None
+    window_end_ns: int | None = None
+    end_ns: int | None = None
+    # "cut-short": the server stopped answering, or the run was interrupted or killed.
+    ended: Literal["complete", "cut-short"] = "cut-short"
+    workers: list[WorkerWatch] = []
+    checker_cpu_ns: int | None = None  # Of the process that checks and stores.
+    counters: list[StageCounters] = []  # Models inside an ensemble are here too.
+
+
+class TensorFacts(BaseModel):
+    name: str
+    datatype: str
+    shape: list[int] | None
+
+
+class ModelFacts(BaseModel):
+    name: str
+    version: str = ""
+    platform: str = ""
+    max_batch_size: int | None = None
+    decoupled: bool = False
+    inputs: list[TensorFacts] = []
+    outputs: list[TensorFacts] = []
+    config: dict[str, Any] | None = None  # As Triton's HTTP endpoint spells it.
+
+
+class RequestFacts(BaseModel):
+    name: str
+    model: str
+    weight: float = 1
+    shapes: str = ""  # To show, as in "images [8,256,384,3]".
+    row_shapes: int = 1  # How many different shapes of one row its payloads have.
+
+
+class TargetFacts(BaseModel):
+    url: str  # Scheme, host and port only.
+    reference: bool = False
+    local: bool = False  # Started by perfkit, or at a loopback address.
+    device: str | None = None  # What the reference server said that it runs on.
+    server_name: str = ""
+    server_version: str = ""
+    extensions: list[str] = []
+    unavailable: list[str] = []  # A sentence for each thing that the server does not offer.
+
+
+class OutputCoverage(BaseModel):
+    model: str
+    output: str
+    checked: bool
+    against: Literal["baseline", "expected", "oracle"] = "baseline"
+    # The smallest change of a typical row that is an error, as a share of its L2 norm.
+    # 0: any change. Null: unchecked, or `note` says what is caught.
+    smallest_error: float | None = None
+    note: str = ""
+
+
+class BaselineFacts(BaseModel):
+    """One for each pool, so one for each batch size of a sweep."""
+
+    batch_size: int | None = None
+    payloads: int
+    pool_bytes: int
+    cold_start_ms: dict[str, float] = {}  # By request: its very first latency.
+    alone_ms: dict[str, float] = {}  # By request: the median latency once warm.
+    outputs: list[OutputCoverage] = []
+
+
+class WorkerFacts(BaseModel):
+    host: str
+    clock_offset_ns: int = 0  # Its clock less ours. Stored times are already corrected.
+    clock_error_ns: int = 0
+    lost: bool = False
+
+
+class ThresholdFacts(BaseModel):
+    metric: str  # The scenario's key: p99, mean, error_rate, requests_per_s, gpu_memory, ...
+    limit: float  # Nanoseconds, a fraction, a rate or bytes.
+    stage: int | None = None
+    request: str | None = None
+
+
+class CapacityProbe(BaseModel):
+    stage: int
+    rate: float
+    passed: bool
+    reason: str = ""
+
+
+class CapacityFacts(BaseModel):
+    highest_pass: float | None = None
+    lowest_fail: float | None = None
+    note: str = ""
+    probes: list[CapacityProbe] = []
+
+
+class RunFacts(BaseModel):
+    format_version: int = FORMAT_VERSION
+    name: str
+    seed: int = 0
+    labels: dict[str, str] = {}
+    started_at: str  # ISO 8601, UTC.
+    # "running" in a stored run means that it was killed, or is still going.
+    # "broken": perfkit could not go on (a lost worker, a full disk); a finding says why.
+    state: Literal["running", "finished", "interrupted", "broken"] = "running"
+    versions: dict[str, str] = {}
+    hardware: dict[str, Any] = {}  # Of the machine that perfkit ran on.
+    telemetry_notes: list[str] = []  # What could not be sampled, and why.
+    transport: str = ""  # To show, as in "gRPC, binary tensors".
+    timeout_ns: int = 0
+    targets: list[TargetFacts] = []
+    workers: list[WorkerFacts] = []
+    models: list[ModelFacts] = []
+    requests: list[RequestFacts] = []
+    thresholds: list[ThresholdFacts] = []
+    baselines: list[BaselineFacts] = []
+    stages: list[StageFacts] = []  # A stage's number is its place here.
+    findings: list[Finding] = []  # Their severity is final.
+    # Refused and timed-out requests: warnings within `error_rate`, and errors otherwise.
+    failures: list[Finding] = []
+    capacity: CapacityFacts | None = None

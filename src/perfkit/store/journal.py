@@ -1,0 +1,72 @@
+"""A table that is written as it grows, opens after a SIGKILL, and ends up as Parquet."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+_ROWS_PER_GROUP = 65_536
+
+
+def journal_of(table_path: Path) -> Path:
+    return table_path.with_suffix(".journal.arrows")
+
+
+class Journal:
+    def __init__(self, table_path: Path, schema: pa.Schema) -> None:
+        self._table_path = table_path
+        self._schema = schema
+        self._file = journal_of(table_path).open("wb", buffering=0)
+        self._stream = pa.ipc.new_stream(self._file, schema)
+
+    def append(self, batch: pa.RecordBatch) -> None:
+        self._stream.write_batch(batch)
+
+    def seal(self, amend: Callable[[pa.Table], pa.Table] | None = None) -> None:
+        self._file.close()
+        seal(self._table_path, self._schema, amend)
+
+
+def journal_batches(table_path: Path) -> Iterator[pa.RecordBatch]:
+    """Every whole batch. A kill or a full disk may have torn the last one."""
+    with pa.OSFile(str(journal_of(table_path))) as file:
+        try:
+            yield from pa.ipc.open_stream(file)
+        except (pa.ArrowInvalid, OSError):
+            return
+
+
+def seal(
+    table_path: Path, schema: pa.Schema, amend: Callable[[pa.Table], pa.Table] | None = None
+) -> None:
+    """Turns the journal into Parquet, a row group at a time. It stays if that fails."""
+    partial = table_path.with_suffix(".partial")
+    counters = [field.name for field in schema if field.type == pa.int64()]
+    try:
+        with pq.ParquetWriter(
+            partial,
+            schema,
+            compression="zstd",
+            use_dictionary=[name for name in schema.names if name not in counters],
+            column_encoding=dict.fromkeys(counters, "DELTA_BINARY_PACKED"),
+        ) as writer:
+            for group in _row_groups(table_path):
+                writer.write_table(amend(group) if amend else group)
+        partial.replace(table_path)
+    finally:
+        partial.unlink(missing_ok=True)
+    journal_of(table_path).unlink()
+
+
+def _row_groups(table_path: Path) -> Iterator[pa.Table]:
+    batches: list[pa.RecordBatch] = []
+    rows = 0
+    for batch in journal_batches(table_path):
+        batches.append(batch)
+        rows += batch.num_rows
+        if rows >= _ROWS_PER_GROUP:
+            yield pa.Table.from_batches(batches).combine_chunks()
+            batches, rows = [], 0
+    if batches:
+        yield pa.Table.from_batches(batches).combine_chunks()

@@ -1,0 +1,72 @@
+"""The run folder's files, and the columns of its two tables."""
+
+from enum import IntEnum
+
+import pyarrow as pa
+
+FORMAT_VERSION = 1
+
+FACTS = "facts.json"
+SCENARIO = "scenario.yaml"
+SUMMARY = "summary.json"
+REQUESTS = "requests.parquet"
+TELEMETRY = "telemetry.parquet"
+EVIDENCE = "evidence"
+NO_STAGE = -1  # The stage of requests that were sent alone, outside the load.
+
+
+class Outcome(IntEnum):
+    OK = 0
+    WRONG = 1  # Answered, and failed a check.
+    ERROR = 2  # Refused, or its connection broke.
+    TIMEOUT = 3
+    DROPPED = 4  # Due, but never sent: it waited a whole timeout behind `max_in_flight`.
+    CANCELLED = 5  # In flight or waiting when the load was broken off.
+
+
+class Phase(IntEnum):
+    BASELINE = 0  # Sent alone, before the load.
+    WARMUP = 1
+    MEASURED = 2
+    COOLDOWN = 3  # Keeps the load on while the last measured requests end.
+    RECHECK = 4  # Sent alone again, after a failure.
+
+
+OUTCOMES = [outcome.name.lower() for outcome in Outcome]
+PHASES = [phase.name.lower() for phase in Phase]
+
+_NAME = pa.dictionary(pa.int32(), pa.string())
+
+# A row for every request, in the order in which they were checked. Times run from the run's start.
+REQUEST_SCHEMA = pa.schema(
+    [
+        ("stage", pa.int16()),
+        ("worker", pa.int16()),
+        ("seq", pa.int64()),  # Unique for each worker.
+        ("target", pa.int16()),  # Its place in the facts' targets.
+        ("request", _NAME),  # Its name in the mix.
+        ("payload", pa.int32()),
+        ("batch_size", pa.int32()),
+        ("warmup", pa.bool_()),  # Not measured: every phase but "measured".
+        ("phase", _NAME),
+        ("outcome", _NAME),
+        ("finding", _NAME),  # The kind of finding that it counts towards, if it failed.
+        ("held", pa.bool_()),  # Sent late because of `max_in_flight`, not because of perfkit.
+        ("intended_ns", pa.int64()),
+        ("sent_ns", pa.int64()),  # Null if it was never sent.
+        ("first_response_ns", pa.int64()),  # Null unless it was streamed.
+        ("done_ns", pa.int64()),
+        ("responses", pa.int32()),  # More than 1 only from a decoupled model.
+    ]
+)
+
+# A row for each reading. What could not be read has no row.
+TELEMETRY_SCHEMA = pa.schema(
+    [
+        ("time_ns", pa.int64()),
+        ("source", _NAME),
+        ("device", _NAME),
+        ("metric", _NAME),
+        ("value", pa.float64()),
+    ]
+)

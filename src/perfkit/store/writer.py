@@ -1,0 +1,118 @@
+"""Writes a run folder while the run goes on."""
+
+import itertools
+import json
+import re
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from perfkit.errors import InputError
+from perfkit.store import schema
+from perfkit.store.facts import RunFacts
+from perfkit.store.folder import write_atomically
+from perfkit.store.journal import Journal
+from perfkit.tensors import Array
+
+DEFAULT_PARENT = Path("reports")
+_RESERVE_BYTES = 4 * 1024**2
+
+# time_ns, source, device, metric, value
+Reading = tuple[int, str, str, str, float]
+
+
+def check_destination(out: Path | None) -> None:
+    """Refuses, before any work is done, a place that a run could not be saved in."""
+    if out is not None and out.is_dir() and any(out.iterdir()):
+        raise InputError(f"{out} is not empty, and a run never overwrites. Give another --out.")
+    wanted = (out or DEFAULT_PARENT).absolute()
+    existing = next(path for path in (wanted, *wanted.parents) if path.exists())
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise _unwritable(out or DEFAULT_PARENT, error) from error
+
+
+def new_folder(name: str) -> Path:
+    """A fresh folder under reports/, named after the scenario and the time."""
+    stem = re.sub(r"[^\w.-]+", "-", name).strip(".-")[:80] or "run"
+    stem += datetime.now().strftime("-%Y%m%d-%H%M%S")
+    for attempt in itertools.count(1):
+        folder = DEFAULT_PARENT / (stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        return folder
+    raise AssertionError
+
+
+class RunWriter:
+    def __init__(self, out: Path | None, facts: RunFacts, scenario_text: str) -> None:
+        self.facts = facts
+        try:
+            self.path = out or new_folder(facts.name)
+            self.path.mkdir(parents=True, exist_ok=True)
+            # Exclusive, so that two runs started together cannot share a folder.
+            with (self.path / schema.SCENARIO).open("x", encoding="utf-8") as file:
+                file.write(scenario_text)
+            # Given back at the end, so that a disk that filled up still takes the report.
+            self._reserve = self.path / ".reserve"
+            self._reserve.write_bytes(bytes(_RESERVE_BYTES))
+            self._requests = Journal(self.path / schema.REQUESTS, schema.REQUEST_SCHEMA)
+            self._telemetry = Journal(self.path / schema.TELEMETRY, schema.TELEMETRY_SCHEMA)
+            self.save_facts()
+        except OSError as error:
+            raise _unwritable(out or DEFAULT_PARENT, error) from error
+
+    def save_facts(self) -> None:
+        write_atomically(self.path / schema.FACTS, self.facts.model_dump_json(indent=1))
+
+    def add_requests(self, batch: pa.RecordBatch) -> None:
+        self._requests.append(batch)
+
+    def add_telemetry(self, readings: Sequence[Reading]) -> None:
+        if readings:
+            columns = [list(column) for column in zip(*readings, strict=True)]
+            self._telemetry.append(pa.record_batch(columns, schema=schema.TELEMETRY_SCHEMA))
+
+    def add_evidence(self, name: str, notes: Mapping[str, Any], arrays: Mapping[str, Array]) -> str:
+        """Saves NAME.json and, with arrays, NAME.npz. Returns the first, relative to the run."""
+        folder = self.path / schema.EVIDENCE
+        folder.mkdir(exist_ok=True)
+        write_atomically(folder / f"{name}.json", json.dumps(notes, indent=1))
+        if arrays:
+            named: dict[str, Any] = dict(arrays)
+            np.savez(folder / f"{name}.npz", **named)
+        return f"{schema.EVIDENCE}/{name}.json"
+
+    def close(self, acquitted_payloads: Collection[int] = ()) -> None:
+        """`acquitted_payloads` had a spoilt baseline, so their wrong values were not wrong."""
+        self._reserve.unlink(missing_ok=True)
+        self.save_facts()
+        amend = (lambda rows: _acquit(rows, acquitted_payloads)) if acquitted_payloads else None
+        self._requests.seal(amend)
+        self._telemetry.seal()
+
+
+def _acquit(rows: pa.Table, payloads: Collection[int]) -> pa.Table:
+    import pyarrow.compute as pc
+
+    accused = pc.equal(rows["finding"].cast(pa.string()), "wrong-values").fill_null(False)
+    cleared = pc.and_(accused, pc.is_in(rows["payload"], pa.array(list(payloads), pa.int32())))
+    for name, value in (("outcome", "ok"), ("finding", None)):
+        column = pc.if_else(cleared, pa.scalar(value, pa.string()), rows[name].cast(pa.string()))
+        rows = rows.set_column(rows.schema.get_field_index(name), name, column.dictionary_encode())
+    return rows
+
+
+def _unwritable(path: Path, error: OSError) -> InputError:
+    return InputError(
+        f"cannot save a run in {path} ({error.strerror or error}). "
+        "Give --out a new folder that you can write to."
+    )
