@@ -1,0 +1,123 @@
+"""Where a server is, and how to be let in. Plain data, so that it can go to a worker."""
+
+import base64
+import ipaddress
+import ssl
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from perfkit.errors import InputError
+from perfkit.scenario.target import DEFAULT_PORTS, Target, Tls, split_url
+from perfkit.textfiles import unreadable
+
+_MAX_PEM_BYTES = 4 * 1024**2
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    scheme: str
+    host: str
+    port: int
+    path_prefix: str = field(default="", repr=False)
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    ca_pem: str = field(default="", repr=False)
+    cert_pem: str = field(default="", repr=False)
+    key_pem: str = field(default="", repr=False)
+    verify: bool = True
+    verify_host: bool = True
+
+    @classmethod
+    def of(cls, target: Target, url: str | None = None) -> "Endpoint":
+        """`url` is for the reference server, whose address is known only once it runs."""
+        parts, tls = split_url(url or target.url), target.tls or Tls()
+        headers = {name.lower(): value for name, value in target.headers.items()}
+        if parts.username is not None:
+            login = f"{unquote(parts.username)}:{unquote(parts.password or '')}".encode()
+            headers.setdefault("authorization", f"Basic {base64.b64encode(login).decode()}")
+        endpoint = cls(
+            scheme=parts.scheme,
+            host=parts.hostname or "",
+            port=parts.port or DEFAULT_PORTS[parts.scheme],
+            path_prefix=quote(parts.path.rstrip("/"), safe="/%"),
+            headers=headers,
+            ca_pem=_read_pem(tls.ca, "CERTIFICATE"),
+            cert_pem=_read_pem(tls.cert, "CERTIFICATE"),
+            key_pem=_read_pem(tls.key, "PRIVATE KEY"),
+            verify=tls.verify,
+            verify_host=tls.verify_host,
+        )
+        try:
+            endpoint.ssl_context()
+        except ssl.SSLError as error:
+            files = ", ".join(str(path) for path in (tls.ca, tls.cert, tls.key) if path)
+            raise InputError(
+                f"{files}: not usable for TLS ({error.reason or error}). Give certificates, and "
+                "the key that belongs to `cert`, in PEM or DER form without a password."
+            ) from error
+        return endpoint
+
+    @property
+    def is_grpc(self) -> bool:
+        return self.scheme.startswith("grpc")
+
+    @property
+    def is_secure(self) -> bool:
+        return self.scheme.endswith("s")
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    @property
+    def address(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def url(self) -> str:
+        """Safe to show: no credentials and no path."""
+        return f"{self.scheme}://{self.address}"
+
+    def ssl_context(self) -> ssl.SSLContext | None:
+        if not self.is_secure:
+            return None
+        context = ssl.create_default_context(cadata=self.ca_pem or None)
+        context.set_alpn_protocols(["h2" if self.is_grpc else "http/1.1"])
+        context.check_hostname = self.verify and self.verify_host
+        if not self.verify:
+            context.verify_mode = ssl.CERT_NONE
+        if self.cert_pem:
+            with tempfile.TemporaryDirectory() as private:  # ssl takes a key only from a file.
+                chain = Path(private, "client.pem")
+                chain.write_text(f"{self.cert_pem}\n{self.key_pem}")
+                context.load_cert_chain(chain, password="")
+        return context
+
+
+def _read_pem(path: Path | None, label: str) -> str:
+    if path is None:
+        return ""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_PEM_BYTES)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    if b"-----BEGIN" in raw:
+        return raw.decode("ascii", "ignore")
+    return f"-----BEGIN {label}-----\n{base64.encodebytes(raw).decode()}-----END {label}-----\n"
+
+
+def describe_os_error(error: BaseException) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate was not accepted ({error.verify_message})"
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed ({(error.reason or str(error)).replace('_', ' ').lower()})"
+    if isinstance(error, ConnectionRefusedError):
+        return "connection refused"
+    if isinstance(error, TimeoutError):
+        return "timed out"
+    return str(getattr(error, "strerror", None) or error or type(error).__name__).lower()

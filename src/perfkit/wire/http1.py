@@ -1,0 +1,133 @@
+"""One HTTP/1.1 connection, a call at a time, without I/O."""
+
+from collections.abc import Callable
+
+import httptools
+
+from perfkit.wire.bodies import decompressed
+from perfkit.wire.calls import (
+    CONNECTION,
+    PROTOCOL,
+    Failure,
+    Link,
+    Listener,
+    Message,
+    Ticket,
+    reply_too_large,
+)
+from perfkit.wire.http_codec import refusal
+
+_MAX_HEAD_BYTES = 1024**2
+
+
+class Http1Channel:
+    def __init__(self, link: Link, listener: Listener) -> None:
+        self.failure: Failure | None = None
+        self._link = link
+        self._write = link.write
+        self._listener = listener
+        self._ticket: Ticket | None = None
+        self._headers: dict[bytes, bytes] = {}
+        self._chunks: list[bytes] = []
+        self._received_bytes = 0
+        self._status = 0  # Set once a reply is complete.
+        self._keep_alive = True
+        self.on_body = self._chunks.append  # The parser calls this without entering Python.
+        self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+
+    def open(self) -> None:
+        self._link.on_room()
+
+    def start(self, message: Message, ticket: Ticket) -> bool:
+        self._ticket = ticket
+        self._write(message)
+        return False
+
+    def feed(self, data: bytes) -> None:
+        if self._ticket is None:
+            # A goodbye such as 408, or rubbish. Either way the next reply could not be trusted.
+            self._end(_not_http(data, "bytes that nobody asked for"))
+            return
+        self._received_bytes += len(data)
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            if not self._status:
+                self._end(_not_http(data, str(error)))
+                return
+            self._keep_alive = False
+        if self._status:
+            self._deliver()
+        elif self._received_bytes > self._listener.max_reply_bytes:
+            self._end(reply_too_large(self._listener.max_reply_bytes))
+        elif self._received_bytes > _MAX_HEAD_BYTES and not self._chunks:
+            self._end(Failure(PROTOCOL, "the reply's headers do not end"))
+
+    def lost(self, reason: str) -> None:
+        if self.failure:
+            return
+        framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
+        if self._ticket is not None and self._chunks and not framed:
+            self._status, self._keep_alive = self._parser.get_status_code(), False
+            self._deliver()  # Such a body runs until the connection closes.
+            return
+        when = f"after {self._received_bytes:,} bytes of" if self._received_bytes else "before"
+        self._end(Failure(CONNECTION, f"{reason} {when} the reply"))
+
+    def abandon(self, is_overdue: Callable[[Ticket], bool]) -> list[Ticket]:
+        ticket = self._ticket
+        if ticket is None or not is_overdue(ticket):
+            return []
+        self._ticket = None
+        self._end(Failure(CONNECTION, "abandoned"))  # HTTP/1.1 has no other way to cancel.
+        return [ticket]
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.lower()] = value
+
+    def on_message_complete(self) -> None:
+        status = self._parser.get_status_code()
+        if self._status:
+            raise ValueError("two replies to one request")
+        if status < 200:  # An interim reply; the real one follows.
+            self._headers.clear()
+        else:
+            self._status, self._keep_alive = status, self._parser.should_keep_alive()
+
+    def _deliver(self) -> None:
+        ticket, status, headers = self._ticket, self._status, self._headers
+        body = b"".join(self._chunks)
+        self._chunks.clear()
+        self._ticket, self._status, self._headers, self._received_bytes = None, 0, {}, 0
+        if self._keep_alive:
+            self._link.on_room()
+        else:
+            self._end(Failure(CONNECTION, "the server closed the connection"))
+        try:
+            if headers.get(b"content-encoding", b"identity") != b"identity":
+                body = decompressed(body, self._listener.max_reply_bytes)
+            header_length = int(headers.get(b"inference-header-content-length", -1))
+            if header_length > len(body):
+                raise ValueError("Inference-Header-Content-Length is past the end of the reply")
+        except ValueError as error:
+            self._listener.on_failure(ticket, Failure(PROTOCOL, str(error)))
+            return
+        if status == 200:
+            self._listener.on_reply(ticket, body, max(header_length, -1))
+        else:
+            self._listener.on_failure(ticket, refusal(status, body))
+
+    def _end(self, failure: Failure) -> None:
+        if self.failure:
+            return
+        self.failure = failure
+        ticket, self._ticket = self._ticket, None
+        self._chunks.clear()
+        self._link.on_retired()
+        self._link.close()
+        if ticket is not None:
+            self._listener.on_failure(ticket, failure)
+
+
+def _not_http(data: bytes, reason: str) -> Failure:
+    return Failure(PROTOCOL, f"the reply is not valid HTTP/1.1 ({reason}); it has {data[:40]!r}")

@@ -1,0 +1,171 @@
+"""Moves another sender's tensors into shared memory.
+
+The pool's inputs are written once. Each call in flight has a slot of its own for its outputs,
+which are copied out and handed on as an ordinary reply, so that every check still applies. The
+slot is then overwritten: otherwise an earlier right answer would pass for one never written.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from perfkit.tensors import DTYPES, InferRequest, Parameters, Shape, split_elements
+from perfkit.wire.calls import PROTOCOL, Failure, Listener, MalformedReply, Reply, Ticket
+from perfkit.wire.codec import decode
+from perfkit.wire.control import ControlPlane
+from perfkit.wire.grpc_codec import response_bytes
+from perfkit.wire.options import WireOptions
+from perfkit.wire.placement import Placement, placed_at
+from perfkit.wire.senders.regions import Region, register_region
+from perfkit.wire.senders.sender import Sender
+
+_ALIGNMENT_BYTES = 256  # What TensorRT asks of a tensor's address.
+_UNWRITTEN = b"\xff"  # NaN in every float type, and an impossible length in BYTES.
+
+
+@dataclass(frozen=True)
+class _Slot:
+    region: Region
+    offset: int
+
+
+@dataclass(frozen=True)
+class _Placed:
+    request: InferRequest
+    inputs: dict[str, Parameters]
+    outputs: dict[str, tuple[int, int]]  # Offset in a slot, and size.
+
+
+class SharedMemorySender:
+    def __init__(
+        self,
+        make_sender: Callable[[Listener], Sender],
+        control: ControlPlane,
+        options: WireOptions,
+        listener: Listener,
+    ) -> None:
+        self._sender = make_sender(self)
+        self._control = control
+        self._options = options
+        self._listener = listener
+        self._regions: list[Region] = []
+        self._placed: dict[int, _Placed] = {}  # By the identity of a request's inputs.
+        self._free_slots: list[_Slot] = []
+        self._slots = 0
+        self._slot_bytes = 0
+
+    @property
+    def max_reply_bytes(self) -> int:
+        return self._listener.max_reply_bytes
+
+    def place(self, requests: Iterable[tuple[InferRequest, dict[str, int]]]) -> None:
+        self._release()
+        requests = list(requests)
+        sizes = [len(tensor.data) for request, _ in requests for tensor in request.inputs]
+        region, offset = self._register(sum(map(_aligned, sizes))), 0
+        for request, output_bytes in requests:
+            inputs, outputs, slot_offset = {}, {}, 0
+            for tensor in request.inputs:
+                region.write(offset, tensor.data)
+                inputs[tensor.name] = placed_at(region.name, offset, len(tensor.data))
+                offset += _aligned(len(tensor.data))
+            for name, size in output_bytes.items():
+                outputs[name] = (slot_offset, size)
+                slot_offset += _aligned(size)
+            self._slot_bytes = max(self._slot_bytes, slot_offset)
+            self._placed[id(request.inputs)] = _Placed(request, inputs, outputs)
+
+    async def connect(self, in_flight: int) -> None:
+        if in_flight > len(self._free_slots):
+            self._add_slots(in_flight - len(self._free_slots))
+        await self._sender.connect(in_flight)
+
+    def encode(self, request: InferRequest, placement: Placement | None = None) -> _Placed:
+        return replace(self._placed[id(request.inputs)], request=request)
+
+    def send(self, encoded: _Placed, request_id: bytes, ticket: Ticket) -> None:
+        if not self._free_slots:
+            self._add_slots(max(self._slots // 2, 1))
+        slot = self._free_slots.pop()
+        outputs = {
+            name: placed_at(slot.region.name, slot.offset + offset, size)
+            for name, (offset, size) in encoded.outputs.items()
+        }
+        inner = self._sender.encode(encoded.request, Placement(encoded.inputs, outputs))
+        self._sender.send(inner, request_id, (ticket, slot, encoded))
+
+    def abandon(self, is_overdue: Callable[[Ticket], bool]) -> list[Ticket]:
+        # Their slots are never used again, since the server may still write to them.
+        return [each[0] for each in self._sender.abandon(lambda each: is_overdue(each[0]))]
+
+    async def close(self) -> None:
+        await self._sender.close()
+        self._release()
+
+    def on_reply(self, ticket: Ticket, body: bytes, header_length: int) -> None:
+        own_ticket, slot, placed = ticket
+
+        def fetch(name: str, datatype: str, shape: Shape) -> bytes | None:
+            if name not in placed.outputs:
+                return None
+            offset, room_bytes = placed.outputs[name]
+            return _take(slot.region, slot.offset + offset, room_bytes, datatype, shape)
+
+        grpc, streamed = self._options.grpc, self._options.streaming
+        try:
+            responses = decode(
+                Reply(body, header_length), grpc=grpc, streamed=streamed, placed=fetch
+            )
+            inlined = b"".join(map(response_bytes, responses))
+        except (MalformedReply, ValueError) as error:
+            self._listener.on_failure(own_ticket, Failure(PROTOCOL, str(error)))
+            return
+        self._free_slots.append(slot)
+        self._listener.on_reply(own_ticket, inlined, -1)
+
+    def on_failure(self, ticket: Ticket, failure: Failure) -> None:
+        if failure.was_answered:
+            self._clear(ticket[1])
+        self._listener.on_failure(ticket[0], failure)
+
+    def on_streamed(self, ticket: Ticket, first_response_ns: int, responses: int) -> None:
+        self._listener.on_streamed(ticket[0], first_response_ns, responses)
+
+    def _add_slots(self, count: int) -> None:
+        region = self._register(count * self._slot_bytes)
+        self._slots += count
+        for index in range(count):
+            self._clear(_Slot(region, index * self._slot_bytes))
+
+    def _clear(self, slot: _Slot) -> None:
+        slot.region.write(slot.offset, _UNWRITTEN * self._slot_bytes)
+        self._free_slots.append(slot)
+
+    def _register(self, size_bytes: int) -> Region:
+        self._regions.append(
+            register_region(self._options.shared_memory, size_bytes, self._control)
+        )
+        return self._regions[-1]
+
+    def _release(self) -> None:
+        for region in self._regions:
+            region.release()
+        self._regions, self._placed, self._free_slots = [], {}, []
+        self._slots = self._slot_bytes = 0
+
+
+def _take(region: Region, offset: int, room_bytes: int, datatype: str, shape: Shape) -> bytes:
+    elements = max(math.prod(shape), 0)
+    if datatype in DTYPES and datatype != "BYTES":
+        data = region.read(offset, min(elements * DTYPES[datatype].itemsize, room_bytes))
+    else:
+        data = region.read(offset, room_bytes)
+        with contextlib.suppress(ValueError):  # The byte-size check will name the fault.
+            data = data[: sum(4 + len(each) for each in split_elements(data, elements))]
+    region.write(offset, _UNWRITTEN * len(data))
+    return data
+
+
+def _aligned(size_bytes: int) -> int:
+    return -(-size_bytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
