@@ -5,9 +5,11 @@ thread calls `set_device` before it allocates or copies. Needs `cuda-bindings` (
 except for `device_count` and `device_name`, which ask the driver itself.
 """
 
+import contextlib
 import ctypes
 import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -58,6 +60,17 @@ def device_name(device: int) -> str:
 
 def set_device(device: int) -> None:
     _call("cudaSetDevice", device)
+
+
+@contextlib.contextmanager
+def on_device(device: int) -> Iterator[None]:
+    """For a thread whose current device belongs to someone else's code."""
+    before = _call("cudaGetDevice")
+    set_device(device)
+    try:
+        yield
+    finally:
+        set_device(before)
 
 
 def malloc(byte_size: int) -> int:
