@@ -1,0 +1,217 @@
+"""Whether perfkit itself held a stage back, judged for each of its load processes."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from perfkit.analysis import wording
+from perfkit.analysis.figures import own_lag_rows
+from perfkit.analysis.percentiles import BLOCKS, percentile, share_error
+from perfkit.analysis.records import NEVER, elapsed
+from perfkit.analysis.stage import Stage
+from perfkit.analysis.summary import StageSummary, WorkerFigures
+from perfkit.findings import Finding
+from perfkit.store.facts import WorkerWatch
+from perfkit.store.schema import Outcome
+from perfkit.units import NS_PER_MS, NS_PER_S
+
+_LATE_NS = NS_PER_MS
+_LATENCY_SHARE = 0.05
+_LATE_SHARE = 0.01
+_FEWEST_LATE = 50
+_SURE_ERRORS = 3.6  # Standard errors: one-sided 99.9%, with BLOCKS - 1 degrees of freedom.
+_FROZEN_NS = 250 * NS_PER_MS  # No mere hiccup of the scheduler lasts this long.
+_BUSY_CORES = 0.9
+_AIMED_CORES = 0.5
+_SHORTEST_WATCH_NS = NS_PER_S // 2
+_BACKLOG_SHARE = 0.1
+_LOST_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class _Trouble:
+    what: str
+    invalidates: bool
+    worker: int | None = None  # None for all of them.
+
+
+def client_findings(stage: Stage, summary: StageSummary) -> list[Finding]:
+    """Also marks the workers in `summary` that were client-bound."""
+    if stage.window is None:
+        return []
+    watches = {watch.worker: watch for watch in stage.facts.workers}
+    found = [_unsent(stage)]
+    for worker, figures in summary.by_worker.items():
+        found.append(_lag(stage, worker, figures) if stage.open_loop else None)
+        found.append(_busy(stage, watches[worker]) if worker in watches else None)
+    troubles = sorted(filter(None, found), key=lambda trouble: not trouble.invalidates)
+    if not troubles:
+        return _littles_law(stage)
+    worst = troubles[0]
+    alike = {each.worker for each in troubles if each.invalidates == worst.invalidates}
+    workers = sorted(w for w in summary.by_worker if w in alike or None in alike)
+    for worker in workers:
+        summary.by_worker[worker].client_bound = worst.invalidates
+    several = len(summary.by_worker) > 1 and worst.worker is not None
+    what = f"{f'its worker {worst.worker}' if several else 'it'} {worst.what}"
+    if several and len(workers) > 1:
+        what += f" ({len(workers)} of {len(summary.by_worker)} workers had such trouble)"
+    processes = _processes_needed(stage, summary)
+    evidence = {
+        "workers": workers,
+        "processes": processes,
+        "send_lag_p99_ms": summary.send_lag_ms.p99,
+        "cpu_cores": [figures.cpu_cores for figures in summary.by_worker.values()],
+    }
+    return [
+        Finding(
+            kind="client-bound" if worst.invalidates else "client-strained",
+            severity="error" if worst.invalidates else "warning",
+            message=f"perfkit itself could not keep up: {what}. The figures are not the server's."
+            if worst.invalidates
+            else f"perfkit was under strain: {what}.",
+            fix=_remedy(stage, processes),
+            evidence=evidence,
+        )
+    ]
+
+
+def _lag(stage: Stage, worker: int, figures: WorkerFigures) -> _Trouble | None:
+    lag_p99_ns = (figures.send_lag_ms.p99 or 0) * NS_PER_MS
+    if lag_p99_ns <= _LATE_NS:
+        return None
+    rows = stage.rows.measured
+    ended = (rows.worker == worker) & ~rows.ended_as(Outcome.CANCELLED)
+    own = own_lag_rows(rows)
+    if not (ended & own).any():
+        return None
+    latency_p99_ns = percentile(rows.latency_ns(ended), 0.99)
+    limit_ns = max(_LATE_NS, _LATENCY_SHARE * latency_p99_ns)
+    if lag_p99_ns <= limit_ns:
+        return None
+    began_ns = np.where(own, rows.sent_ns, rows.intended_ns)
+    np.subtract(rows.done_ns, began_ns, out=began_ns)
+    added_ns = latency_p99_ns - percentile(began_ns[ended], 0.99)
+    del began_ns
+    lag_ns = elapsed(rows.intended_ns, rows.sent_ns, ended & own)
+    late = int(np.count_nonzero(lag_ns > limit_ns))
+    late_share = late / len(lag_ns)
+    persistent = late >= max(_FEWEST_LATE, BLOCKS) and (
+        late_share > 0.5
+        or late_share - _SURE_ERRORS * share_error(lag_ns, limit_ns, _LATE_SHARE) > _LATE_SHARE
+    )
+    frozen = lag_p99_ns > _FROZEN_NS
+    if not (persistent or frozen or (late >= 5 and added_ns > limit_ns)):
+        return None
+    what = (
+        f"sent {late:,} of {len(lag_ns):,} requests more than {wording.duration(limit_ns)} late "
+        f"(p99 {wording.duration(lag_p99_ns)})"
+    )
+    if added_ns > limit_ns:
+        what += f", which adds {wording.duration(added_ns)} to the p99 latency"
+    return _Trouble(what, (persistent or frozen) and added_ns > limit_ns, worker)
+
+
+def _busy(stage: Stage, watch: WorkerWatch) -> _Trouble | None:
+    """In an open loop the send lag shows whether it mattered, so there these only warn."""
+    if watch.wall_ns < _SHORTEST_WATCH_NS:
+        return None
+    cores, paused = watch.cpu_ns / watch.wall_ns, watch.backlog_wait_ns / watch.wall_ns
+    if cores >= _BUSY_CORES:
+        what = f"used {wording.share(cores)} of the one core that a load process can use"
+    elif paused > _BACKLOG_SHARE and watch.backlog_wait_ns > _FROZEN_NS:
+        what = f"paused for {wording.share(paused)} of the time while its checks caught up"
+    else:
+        return None
+    return _Trouble(what, not stage.open_loop, watch.worker)
+
+
+def _unsent(stage: Stage) -> _Trouble | None:
+    facts, rows = stage.facts, stage.rows.measured
+    if not (facts.rate and stage.complete and stage.window):
+        return None
+    due = float(len(rows))
+    if stage.steady and facts.window_end_ns is not None:
+        expected = facts.rate * stage.window.duration_s
+        chance = 5 * math.sqrt(expected) if facts.arrivals == "poisson" else len(facts.workers) + 1
+        due = expected if due < expected - chance else due
+    given_up = rows.ended_as(Outcome.DROPPED, Outcome.CANCELLED)
+    unsent = due - len(rows) + np.count_nonzero(given_up & ~rows.held & (rows.sent_ns == NEVER))
+    if unsent <= max(_LATE_SHARE * due, 5):
+        return None
+    return _Trouble(f"sent only {wording.share(1 - unsent / due)} of the schedule", True)
+
+
+def _processes_needed(stage: Stage, summary: StageSummary) -> int:
+    """Enough for each to use about half of a core."""
+    now = len(summary.by_worker)
+    cores = sum(figures.cpu_cores or 0 for figures in summary.by_worker.values())
+    if stage.facts.rate and stage.window:
+        sent_ns, window = stage.rows.sent_ns, stage.window
+        sent = np.count_nonzero((sent_ns >= window.start_ns) & (sent_ns < window.end_ns))
+        if not sent:  # It was still behind with the warm-up.
+            sent = np.count_nonzero(sent_ns != NEVER) * window.duration_ns / int(sent_ns.max())
+        cores *= max(stage.facts.rate * window.duration_s / max(sent, 1), 1)
+    return max(math.ceil(cores / _AIMED_CORES), now + 1)
+
+
+def _remedy(stage: Stage, processes: int) -> str:
+    watches = [watch for watch in stage.facts.workers if watch.wall_ns]
+    more = f"`--processes {processes}`"
+    if any(watch.backlog_wait_ns > _BACKLOG_SHARE * watch.wall_ns for watch in watches):
+        return (
+            "Checking the answers was the slow part. Ask for fewer outputs or set "
+            f"`checks: {{values: false}}` for the largest, and then try {more} on free cores."
+        )
+    if any((watch.throttled_ns or 0) > _LATENCY_SHARE * watch.wall_ns for watch in watches):
+        return f"A container's CPU quota held it back. Raise the quota, and then try {more}."
+    if watches and all(watch.cpu_ns < _AIMED_CORES * watch.wall_ns for watch in watches):
+        return (
+            "It used under half of a core, so something else held it up. Give it cores that the "
+            f"server and other work do not use; if it is still late, try {more}."
+        )
+    cores = stage.run.hardware.get("cores")
+    if isinstance(cores, int) and processes >= cores:
+        return (
+            f"This load needs about {more}, which is too many for the {cores} cores here. "
+            "Lower it, use a larger machine, or share it among machines with `--workers`."
+        )
+    return f"Run it again with {more}."
+
+
+def _littles_law(stage: Stage) -> list[Finding]:
+    """The time on the wire must account for the requests that were meant, and seen, in flight."""
+    rows, window, facts = stage.rows, stage.window, stage.facts
+    if not (window and stage.complete and facts.window_end_ns and window.duration_s >= 1):
+        return []
+    if len(rows.measured) < 200 or not rows.answered.all():  # Reconnecting takes time unsent.
+        return []
+    on_wire_ns = sum(
+        sign * float(np.sum(np.clip(times_ns, window.start_ns, window.end_ns), dtype=np.float64))
+        for sign, times_ns in ((1, rows.done_ns), (-1, rows.sent_ns))
+    )
+    in_flight = on_wire_ns / window.duration_ns
+    samples = [watch.in_flight_mean for watch in facts.workers if watch.in_flight_samples >= 100]
+    sampled = sum(filter(None, samples))
+    if facts.concurrency and in_flight < (1 - _LOST_SHARE) * facts.concurrency:
+        expected = f"the concurrency of {facts.concurrency:,}: the rest was lost inside perfkit"
+        fix = "Throughput is that of the lower figure. Give perfkit free cores, or `--processes`."
+    # The timer that samples wakes with the sends, which biases it by up to a request or two.
+    elif 0 < len(samples) == len(facts.workers) and abs(sampled - in_flight) > max(
+        2 * _LOST_SHARE * max(sampled, in_flight), 2 * len(samples)
+    ):
+        expected = f"the {wording.number(sampled)} that perfkit counted as it ran"
+        fix = "perfkit may have been held up between its samples. Run it again on free cores."
+    else:
+        return []
+    return [
+        Finding(
+            kind="littles-law",
+            severity="warning",
+            message=f"Throughput and wire time account for {wording.number(in_flight)} requests in "
+            f"flight, against {expected}.",
+            fix=fix,
+            evidence={"in_flight": in_flight, "sampled": sampled if samples else None},
+        )
+    ]

@@ -1,0 +1,121 @@
+"""A stage's counts, throughput and latency, whole and by request, model, target and worker."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from perfkit.analysis.percentiles import distribution
+from perfkit.analysis.records import NEVER, Rows, among, elapsed
+from perfkit.analysis.stage import Stage
+from perfkit.analysis.summary import (
+    Counts,
+    Distribution,
+    Figures,
+    StageSummary,
+    Window,
+    WorkerFigures,
+)
+from perfkit.analysis.windows import Completions
+from perfkit.store.schema import Outcome, Phase
+from perfkit.tensors import Array
+from perfkit.units import NS_PER_MS, NS_PER_S
+
+
+def count_outcomes(outcomes: Iterable[Array]) -> Counts:
+    totals = dict.fromkeys(Outcome, 0)
+    for column in outcomes:
+        for outcome in totals:
+            totals[outcome] += int(np.count_nonzero(column == outcome.value))
+    return Counts(**{outcome.name.lower(): total for outcome, total in totals.items()})
+
+
+def own_lag_rows(rows: Rows) -> Array:
+    """Those whose sending nothing but perfkit could delay."""
+    which: Array = ~rows.held & (rows.sent_ns != NEVER)
+    return which
+
+
+def stage_figures(stage: Stage) -> StageSummary:
+    parts, rows, run = _Parts(stage), stage.rows, stage.run
+    window = stage.window
+    models = dict.fromkeys(request.model for request in run.requests)
+    send_lag_ms = parts.send_lag(np.ones(len(rows), bool))
+    return StageSummary(
+        **dict(parts.whole),
+        stage=stage.number,
+        label=stage.label,
+        concurrency=stage.facts.concurrency,
+        rate=stage.facts.rate,
+        batch_size=stage.facts.batch_size,
+        complete=stage.complete,
+        window=window
+        and Window(start_s=window.start_ns / NS_PER_S, end_s=window.end_ns / NS_PER_S),
+        requests_all_phases=len(rows),
+        send_lag_ms=send_lag_ms,
+        by_request={
+            name: parts.of(rows.request, [code])
+            for code, name in enumerate(stage.records.request_names)
+        },
+        by_model={m: parts.of(rows.request, stage.records.requests_of(run, m)) for m in models},
+        by_target={each.url: parts.of(rows.target, [n]) for n, each in enumerate(run.targets)},
+        by_worker=_by_worker(stage, parts, send_lag_ms),
+    )
+
+
+def _by_worker(stage: Stage, parts: "_Parts", whole_lag: Distribution) -> dict[int, WorkerFigures]:
+    workers, watches = stage.run.workers, {watch.worker: watch for watch in stage.facts.workers}
+    count = max(len(workers), int(stage.rows.worker.max(initial=0)) + 1)
+    result = {}
+    for worker in range(count):
+        watch = watches.get(worker)
+        result[worker] = WorkerFigures(
+            **dict(parts.of(stage.rows.worker, [worker])),
+            host=workers[worker].host if worker < len(workers) else "",
+            send_lag_ms=parts.send_lag(stage.rows.worker == worker) if count > 1 else whole_lag,
+            cpu_cores=watch.cpu_ns / watch.wall_ns if watch and watch.wall_ns else None,
+            loop_lag_p99_ms=watch.loop_lag_p99_ns / NS_PER_MS if watch else None,
+        )
+    return result
+
+
+class _Parts:
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._rows = rows = stage.rows
+        self._completions = stage.window and Completions(rows, stage.window)
+        self._measured = rows.phase == Phase.MEASURED.value
+        self.whole = self._figures(np.ones(len(rows), bool))
+
+    def of(self, column: Array, codes: Sequence[int]) -> Figures:
+        which = among(column, codes)
+        return self.whole if which.all() else self._figures(which)
+
+    def send_lag(self, which: Array) -> Distribution:
+        if not self._stage.open_loop:
+            return Distribution()
+        rows = self._rows.measured
+        own = own_lag_rows(rows) & which[self._measured]
+        return distribution(elapsed(rows.intended_ns, rows.sent_ns, own))
+
+    def _figures(self, of_stage: Array) -> Figures:
+        rows, which = self._rows.measured, of_stage[self._measured]
+        counts = count_outcomes([rows.outcome[which]])
+        correct = which & rows.ended_as(Outcome.OK)
+        latency_ms = distribution(rows.latency_ns(correct), intervals=True)
+        on_time = np.array_equal(rows.intended_ns, rows.sent_ns)
+        figures = Figures(
+            counts=counts,
+            latency_ms=latency_ms,
+            wire_ms=latency_ms if on_time else distribution(rows.wire_ns(correct), intervals=True),
+        )
+        if ended := counts.ok + counts.failed:
+            figures.error_rate = counts.failed / ended
+        if self._completions:
+            figures.requests_per_s, figures.inferences_per_s = self._completions.per_second(
+                of_stage
+            )
+        if (streamed := correct & (rows.first_response_ns != NEVER)).any():
+            first_ns = elapsed(rows.intended_ns, rows.first_response_ns, streamed)
+            figures.first_response_ms = distribution(first_ns)
+            figures.responses_per_request = float(rows.responses[streamed].mean())
+        return figures

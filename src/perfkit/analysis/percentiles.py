@@ -1,0 +1,109 @@
+"""Nearest-rank percentiles, and intervals for them that allow for queueing."""
+
+import itertools
+import math
+
+import numpy as np
+
+from perfkit.analysis.records import Rows
+from perfkit.analysis.summary import PERCENTILES, Distribution, Interval
+from perfkit.store.schema import Outcome
+from perfkit.tensors import Array
+from perfkit.units import NS_PER_MS
+
+FAILED_NS = np.iinfo(np.int64).max  # Ranks above every latency.
+BLOCKS = 20
+T_975 = 2.093024  # Student's t with BLOCKS - 1 degrees of freedom, to spare importing SciPy.
+_NOTABLE_CORRELATION = 0.4  # Twenty independent blocks pass this about one time in fifty.
+
+
+def rank(count: int, level: float) -> int:
+    """From 1. The small term keeps 0.07 * 100, which is just above 7, from rounding up."""
+    return min(max(math.ceil(count * level - 1e-7), 1), count)
+
+
+def percentile(values: Array, level: float) -> float:
+    index = rank(len(values), level) - 1
+    return float(np.partition(values, index)[index])
+
+
+def samples_needed(level: float) -> int:
+    """With fewer, even independent samples give no upper bound at 95%, two-sided."""
+    return max(math.ceil(math.log(0.025) / math.log(level)), BLOCKS)
+
+
+def blocks(values: Array, count: int) -> list[Array]:
+    """Views of equal length, give or take one."""
+    edges = np.arange(count + 1) * len(values) // count
+    return [values[start:end] for start, end in itertools.pairwise(edges)]
+
+
+def share_error(values: Array, limit: float, expected_share: float) -> float:
+    """The standard error of the share of `values` above `limit`, by batch means.
+
+    `values` are in time order, and at least BLOCKS of them.
+    """
+    shares = np.array([np.count_nonzero(b > limit) / len(b) for b in blocks(values, BLOCKS)])
+    error = float(shares.std(ddof=1)) / math.sqrt(BLOCKS)
+    if error > 0:
+        centred = shares - shares.mean()
+        correlation = float(centred[1:] @ centred[:-1] / (centred @ centred))
+        if correlation > _NOTABLE_CORRELATION:  # Busy periods outlast a block.
+            error *= math.sqrt((1 + correlation) / (1 - correlation))
+    return max(error, math.sqrt(expected_share * (1 - expected_share) / len(values)))
+
+
+def bounds(values: Array, ordered: Array, level: float) -> tuple[int | None, int | None]:
+    """A 95% interval for a percentile of `values`, which `ordered` holds sorted."""
+    count = len(values)
+    if count < BLOCKS:
+        return None, None
+    reach = T_975 * share_error(values, ordered[rank(count, level) - 1], 1 - level)
+    bounded_above = level + reach < 1 and count >= samples_needed(level)
+    return (
+        int(ordered[rank(count, level - reach) - 1]) if level > reach else None,
+        int(ordered[rank(count, level + reach) - 1]) if bounded_above else None,
+    )
+
+
+def distribution(values_ns: Array, *, intervals: bool = False) -> Distribution:
+    """`values_ns` are in order of intended time."""
+    if not (count := len(values_ns)):
+        return Distribution()
+    ordered = np.sort(values_ns)
+    figures = {key: ordered[rank(count, level) - 1] for key, level in PERCENTILES.items()}
+    figures |= {"mean": ordered.mean(), "min": ordered[0], "max": ordered[-1]}
+    result = Distribution(n=count).model_copy(
+        update={key: float(value) / NS_PER_MS for key, value in figures.items()}
+    )
+    for key, level in PERCENTILES.items() if intervals else ():
+        low, high = (
+            None if side is None else side / NS_PER_MS for side in bounds(values_ns, ordered, level)
+        )
+        result.intervals[key] = Interval(low=low, high=high)
+    return result
+
+
+def ranked_latency_ns(rows: Rows, which: Array | None = None) -> Array:
+    """Latencies as an objective sees them: FAILED_NS for a failure, and no cancelled requests."""
+    counted = ~rows.ended_as(Outcome.CANCELLED)
+    if which is not None:
+        counted &= which
+    latency_ns = rows.latency_ns(counted)
+    latency_ns[~rows.ended_as(Outcome.OK)[counted]] = FAILED_NS
+    return latency_ns
+
+
+def upper_bound_ns(stage: Rows, level: float, request: int | None = None) -> float | None:
+    """The top of the 95% interval for a percentile of a stage's measured requests.
+
+    Failures rank as infinity. None means that the samples give no bound: they are too few, or the
+    slow ones came in bunches. `request` is a place in `Records.request_names`.
+    """
+    rows = stage.measured
+    values = ranked_latency_ns(rows, None if request is None else rows.request == request)
+    ordered = np.sort(values)
+    if len(values) and ordered[rank(len(values), level) - 1] == FAILED_NS:
+        return math.inf
+    high = bounds(values, ordered, level)[1]
+    return math.inf if high == FAILED_NS else high

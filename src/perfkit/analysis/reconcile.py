@@ -1,0 +1,238 @@
+"""Findings from holding perfkit's records against the server's statistics."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from perfkit.analysis import wording
+from perfkit.analysis.records import NEVER, Rows, among
+from perfkit.analysis.server import mean_ms, tally
+from perfkit.analysis.stage import Stage
+from perfkit.findings import Finding
+from perfkit.store.facts import ServerCounters, StageCounters
+from perfkit.store.schema import Outcome, Phase
+from perfkit.tensors import Array
+from perfkit.units import counted
+
+_FEWEST_REQUESTS = 50
+_BUSY_QUEUE = 1.2  # Requests waiting, on average. One alone has nothing to be batched with.
+_UNBATCHED = 1.05  # Requests an execution.
+_BATCH_DIMENSION = re.compile(r"\[\s*[^,\]]*,?")
+
+
+def statistics_findings(stage: Stage) -> Iterator[Finding]:
+    counted_models = set()
+    for entry in stage.facts.counters:
+        if counters := entry.whole or entry.window:
+            counted_models.add(entry.model)
+            for check in (_count_mismatch, _batch_too_large, _batching_unused, _cache_hits):
+                if finding := check(stage, entry, counters):
+                    finding.evidence.update(model=entry.model, target=stage.url(entry.target))
+                    yield finding
+    for model in stage.run.models:
+        cached = (stage.config(model.name).get("response_cache") or {}).get("enable")
+        if cached and model.name not in counted_models:
+            yield Finding(
+                kind="cache-hits",
+                severity="warning",
+                message=f"Model {model.name!r} has a response cache, and perfkit repeats its "
+                "payloads, so the figures may be the cache's. There are no statistics to tell.",
+                fix=_CACHE_FIX,
+                evidence={"model": model.name},
+            )
+
+
+def can_reconcile(stage: Stage, entry: StageCounters) -> bool:
+    asked = any(request.model == entry.model for request in stage.run.requests)
+    # When a decoupled model's request counts is up to its backend.
+    return bool(asked and stage.complete and entry.whole and not stage.model(entry.model).decoupled)
+
+
+def _count_mismatch(stage: Stage, entry: StageCounters, counters: ServerCounters) -> Finding | None:
+    """Every answer is a success to the server. A failure may be one too, or not counted at all."""
+    if not can_reconcile(stage, entry):
+        return None
+    theirs = tally(counters, "success").count
+    answered, possible = _expected(stage, entry.model, entry.target)
+    if answered <= theirs and (theirs <= possible or _may_be_called(stage, entry.model)):
+        return None
+    everywhere = [_expected(stage, entry.model, n) for n in range(len(stage.run.targets))]
+    if sum(low for low, _ in everywhere) <= theirs <= sum(high for _, high in everywhere):
+        return None  # The targets are addresses of one server.
+    name = stage.server_name(entry.target, entry.model)
+    if theirs < answered:
+        message = f"{name} counted {counted(theirs, 'request')}, but {answered:,} were answered."
+        fix = (
+            "A load balancer may spread the requests over servers, or a proxy answer some itself. "
+            "Name each server as a target: the statistics here are of one of them only."
+        )
+    else:
+        message = f"{name} counted {counted(theirs, 'request')}, but perfkit sent {possible:,}."
+        fix = (
+            "Another client is using the model, or a proxy retries. That load is in the figures, "
+            "so test a server that nothing else uses."
+        )
+    return Finding(
+        kind="count-mismatch",
+        severity="warning",
+        message=message,
+        fix=fix,
+        evidence={"server_successes": theirs, "answered": answered, "sent": possible},
+    )
+
+
+def _expected(stage: Stage, model: str, target: int) -> tuple[int, int]:
+    """The fewest and the most successes that perfkit's requests can account for."""
+
+    def sent(rows: Rows) -> Array:
+        ours = among(rows.request, stage.records.requests_of(stage.run, model))
+        which: Array = ours & (rows.target == target) & (rows.sent_ns != NEVER)
+        return which
+
+    rows, alone = stage.rows, stage.records.alone
+    in_load = sent(rows) & (rows.phase != Phase.RECHECK.value)
+    possible = np.count_nonzero(sent(rows))
+    # Rechecks may fall on either side of the last reading.
+    since = (alone.phase == Phase.RECHECK.value) & (alone.done_ns >= stage.facts.start_ns)
+    possible += np.count_nonzero(sent(alone) & since)
+    # What perfkit gave up on earlier may have been finished during this stage.
+    for earlier in (alone, *stage.records.stages[: stage.number]):
+        if (abandoned := earlier.ended_as(Outcome.TIMEOUT, Outcome.CANCELLED)).any():
+            possible += np.count_nonzero(sent(earlier) & abandoned)
+    return int(np.count_nonzero(in_load & rows.answered)), int(possible)
+
+
+def _may_be_called(stage: Stage, model: str) -> bool:
+    """By another model of the mix: as an ensemble's step, or from Python code, which is unseen."""
+    return any(
+        model in stage.steps_of(other)
+        or any(
+            "python" in (stage.config(name).get("backend"), stage.model(name).platform)
+            for name in (other, *stage.steps_of(other))
+        )
+        for other in {request.model for request in stage.run.requests} - {model}
+    )
+
+
+def _batch_too_large(
+    stage: Stage, entry: StageCounters, counters: ServerCounters
+) -> Finding | None:
+    limit = stage.model(entry.model).max_batch_size
+    over = {s: each.count for s, each in counters.batches.items() if limit and s > limit}
+    if not (executions := sum(over.values())):
+        return None
+    return Finding(
+        kind="batch-too-large",
+        severity="error",
+        message=f"{stage.server_name(entry.target, entry.model)} ran "
+        f"{counted(executions, 'execution')} of up to {max(over)} rows, "
+        f"above its max_batch_size of {limit}.",
+        fix="The server's batcher is at fault, and an engine built for that size may fail or "
+        "overrun. Upgrade the server; until then, turn dynamic batching off.",
+        count=executions,
+        evidence={"max_batch_size": limit, "executions": {str(s): n for s, n in over.items()}},
+    )
+
+
+def _batching_unused(stage: Stage, entry: StageCounters, whole: ServerCounters) -> Finding | None:
+    """Only where requests that would have fitted together were waiting together."""
+    config, limit = stage.config(entry.model), stage.model(entry.model).max_batch_size
+    counters = entry.window or whole
+    if entry.window and stage.window:
+        span_ns = stage.window.duration_ns
+    else:
+        span_ns = (stage.facts.end_ns or 0) - stage.facts.start_ns
+    requests = tally(counters, "success").count - tally(counters, "cache_hit").count
+    if (
+        not (config and limit and span_ns > 0 and counters.execution_count)
+        or any(config.get(key) is not None for key in ("ensemble_scheduling", "sequence_batching"))
+        or requests < _FEWEST_REQUESTS
+        or tally(counters, "fail").count > 0.01 * requests  # Those executions count, too.
+    ):
+        return None
+    waiting = tally(counters, "queue").ns / span_ns
+    room = limit * requests / max(counters.inference_count, 1)
+    together = requests / counters.execution_count
+    if waiting < _BUSY_QUEUE or room < 2:
+        return None
+    shapes = _row_shapes(stage, entry.model)
+    possible = min(room, max(waiting, 2))
+    ran = f"ran {requests:,} requests in {counters.execution_count:,} executions"
+    message = (
+        f"{stage.server_name(entry.target, entry.model)} {ran}, although "
+        f"{wording.number(waiting)} were waiting on average and max_batch_size is {limit}."
+    )
+    if config.get("dynamic_batching") is None and together < _UNBATCHED:
+        message += " It has no dynamic batcher."
+        fix = "Add `dynamic_batching {}` to its config.pbtxt."
+    elif len(shapes) > 1 and (together < _UNBATCHED or possible > 1.25 * together):
+        alike = sum(weight**2 for weight in shapes) / sum(shapes) ** 2
+        message += (
+            f" A batch ends at the first request of another shape, and with {len(shapes)} shapes "
+            f"in the mix only {wording.share(alike)} of neighbours match. With one shape, about "
+            f"{possible:.1f} requests could share an execution instead of {together:.1f}."
+        )
+        fix = "Pad or resize inputs to fewer shapes, or use allow_ragged_batch if the model can."
+    elif together < _UNBATCHED and waiting > 2 * _instances(config):
+        fix = (
+            "Check that preferred_batch_size is above a request's own size, and give the batcher "
+            "a max_queue_delay_microseconds."
+        )
+    else:
+        return None
+    return Finding(
+        kind="batching-unused",
+        severity="warning" if together < _UNBATCHED else "info",
+        message=message,
+        fix=fix,
+        evidence={"requests_per_execution": together, "waiting": waiting, "shapes": len(shapes)},
+    )
+
+
+def _instances(config: dict[str, object]) -> int:
+    groups = config.get("instance_group")
+    return sum(int(g.get("count", 1)) for g in groups) if isinstance(groups, list) and groups else 1
+
+
+def _row_shapes(stage: Stage, model: str) -> list[float]:
+    """The weight in the mix of each shape that the batcher keeps apart."""
+    inputs = stage.config(model).get("input") or []
+    varying = [each for each in inputs if -1 in map(int, each.get("dims", []))]
+    if varying and all(each.get("allow_ragged_batch") for each in varying):
+        return [1]
+    weights: dict[tuple[str, int], float] = Counter()
+    for request in stage.run.requests:
+        for variant in range(request.row_shapes if request.model == model else 0):
+            key = _BATCH_DIMENSION.sub("[", request.shapes), variant
+            weights[key] += request.weight / request.row_shapes
+    return list(weights.values())
+
+
+_CACHE_FIX = "To measure the model, turn response_cache off in its config.pbtxt."
+
+
+def _cache_hits(stage: Stage, entry: StageCounters, counters: ServerCounters) -> Finding | None:
+    hits = tally(counters, "cache_hit")
+    if not hits.count:
+        return None
+    requests = max(tally(counters, "success").count, hits.count)
+    message = (
+        f"{stage.server_name(entry.target, entry.model)} answered {hits.count:,} of {requests:,} "
+        "requests from its response cache, because perfkit repeats its payloads. Latency and "
+        "throughput flatter the model, and a cached answer says nothing about it under load."
+    )
+    if computed_ms := mean_ms(tally(counters, "compute_infer")):
+        message += (
+            f" A hit took {wording.milliseconds(mean_ms(hits) or 0)}, "
+            f"and computing {wording.milliseconds(computed_ms)}."
+        )
+    return Finding(
+        kind="cache-hits",
+        severity="warning",
+        message=message,
+        fix=_CACHE_FIX,
+        count=hits.count,
+        evidence={"hits": hits.count, "requests": requests},
+    )

@@ -1,0 +1,230 @@
+"""A run's requests as compact NumPy columns, about 35 bytes a request, read once."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields
+
+import numpy as np
+import pyarrow as pa
+
+from perfkit.store.facts import RunFacts
+from perfkit.store.folder import RunFolder
+from perfkit.store.schema import NO_STAGE, OUTCOMES, PHASES, REQUEST_SCHEMA, Outcome, Phase
+from perfkit.tensors import Array
+
+NEVER = -1  # In `sent_ns` and `first_response_ns`, for what did not happen.
+_PHASE_STRIDE_NS = 1 << 58  # Nine years, so that phase and time make one sort key.
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Requests in order of phase, then of intended time. Treat the columns as read-only."""
+
+    intended_ns: Array
+    sent_ns: Array
+    done_ns: Array
+    first_response_ns: Array
+    outcome: Array  # Outcome
+    phase: Array  # Phase
+    request: Array  # Its place in `Records.request_names`.
+    payload: Array
+    batch_size: Array
+    worker: Array
+    target: Array
+    held: Array
+    responses: Array
+
+    def __len__(self) -> int:
+        return len(self.outcome)
+
+    def in_phases(self, first: Phase, last: Phase) -> "Rows":
+        """A view, which costs no memory."""
+        bounds = np.array([first, last + 1], self.phase.dtype)
+        span = slice(*np.searchsorted(self.phase, bounds))
+        return Rows(*(getattr(self, column.name)[span] for column in fields(self)))
+
+    @property
+    def measured(self) -> "Rows":
+        return self.in_phases(Phase.MEASURED, Phase.MEASURED)
+
+    def ended_as(self, *outcomes: Outcome) -> Array:
+        which: Array = np.zeros(len(self), bool)
+        for outcome in outcomes:
+            which |= self.outcome == outcome.value
+        return which
+
+    @property
+    def answered(self) -> Array:
+        return self.ended_as(Outcome.OK, Outcome.WRONG)
+
+    def latency_ns(self, which: Array) -> Array:
+        return elapsed(self.intended_ns, self.done_ns, which)
+
+    def wire_ns(self, which: Array) -> Array:
+        return elapsed(self.sent_ns, self.done_ns, which)
+
+
+def elapsed(start_ns: Array, end_ns: Array, which: Array) -> Array:
+    taken: Array = end_ns - start_ns
+    return taken if which.all() else taken[which]
+
+
+@dataclass(frozen=True)
+class Records:
+    request_names: list[str]
+    stages: list[Rows]  # One for each stage of the facts.
+    alone: Rows  # Baselines and rechecks.
+    # Rows that failed, by outcome and by the kind of finding that they count towards.
+    failure_kinds: Counter[tuple[Outcome, str | None]] = field(default_factory=Counter)
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Records":
+        sizes: Counter[int] = Counter()
+        for batch in folder.request_batches(["stage"]):
+            for stage, which in _stages_of(batch):
+                sizes[stage] += batch.num_rows if which is None else int(which.sum())
+        names = [request.name for request in folder.facts.requests]
+        builders = {stage: _Builder(size) for stage, size in sizes.items()}
+        kinds: Counter[tuple[Outcome, str | None]] = Counter()
+        wanted = ["stage", "finding", *(column.name for column in fields(Rows))]
+        for batch in folder.request_batches(wanted):
+            columns = _columns(batch, names)
+            kinds += _failure_kinds(batch, columns["outcome"])
+            for stage, which in _stages_of(batch):
+                if stage in builders:  # A run that is still going may have begun another.
+                    builders[stage].add(columns, which)
+
+        def rows(stage: int) -> Rows:
+            return builders.pop(stage, _Builder(0)).finish()
+
+        count = max(len(folder.facts.stages), max(sizes, default=NO_STAGE) + 1)
+        return cls(names, [rows(stage) for stage in range(count)], rows(NO_STAGE), kinds)
+
+    def requests_of(self, facts: RunFacts, model: str) -> list[int]:
+        names = {request.name for request in facts.requests if request.model == model}
+        return [code for code, name in enumerate(self.request_names) if name in names]
+
+    def lanes(self, facts: RunFacts, rows: Rows) -> Iterator[tuple[int, str, Array]]:
+        """Each target and model that got requests, and which rows those are."""
+        for model in dict.fromkeys(request.model for request in facts.requests):
+            of_model = among(rows.request, self.requests_of(facts, model))
+            for target in range(max(len(facts.targets), 1)):
+                if (which := of_model & (rows.target == target)).any():
+                    yield target, model, which
+
+
+def among(codes: Array, wanted: Sequence[int]) -> Array:
+    """np.isin, without its 8-byte temporaries."""
+    which: Array = np.zeros(len(codes), bool)
+    for code in wanted:
+        which |= codes == code
+    return which
+
+
+class _Builder:
+    """Keeps a column as one value while it is constant, and then in the narrowest type."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._filled = 0
+        self._constants: dict[str, int] = {}
+        self._arrays: dict[str, Array] = {}
+
+    def add(self, columns: dict[str, Array], which: Array | None) -> None:
+        count = 0
+        for name, column in columns.items():
+            values = (column if which is None else column[which])[: self._size - self._filled]
+            if count := len(values):
+                self._put(name, values)
+        self._filled += count
+
+    def _put(self, name: str, values: Array) -> None:
+        low, high = int(values.min()), int(values.max())
+        constant = self._constants.setdefault(name, low)
+        array = self._arrays.get(name)
+        if array is None and low == high == constant:
+            return
+        dtype = _dtype(name, min(low, constant), max(high, constant))
+        if array is None:
+            array = np.empty(self._size, dtype)
+            array[: self._filled] = constant
+        elif dtype.itemsize > array.itemsize:
+            array = array.astype(dtype)
+        array[self._filled : self._filled + len(values)] = values
+        self._arrays[name] = array
+
+    def finish(self) -> Rows:
+        if self._arrays:
+            key = self._column("phase").astype(np.int64)
+            key *= _PHASE_STRIDE_NS
+            key += self._column("intended_ns")
+            if (key[1:] < key[:-1]).any():
+                order = np.argsort(key, kind="stable")
+                del key
+                for name in self._arrays:
+                    self._arrays[name] = self._arrays[name].take(order)
+        return Rows(*(self._column(column.name) for column in fields(Rows)))
+
+    def _column(self, name: str) -> Array:
+        if name in self._arrays:
+            return self._arrays[name][: self._filled]
+        value = self._constants.get(name, 0)
+        return np.broadcast_to(np.array(value, _dtype(name, value, value)), self._filled)
+
+
+def _dtype(name: str, low: int, high: int) -> np.dtype[np.generic]:
+    if name == "held":
+        return np.dtype(bool)
+    if name.endswith("_ns"):
+        return np.dtype(np.int64)
+    return np.min_scalar_type(min(low, -high - 1))
+
+
+def _stages_of(batch: pa.RecordBatch) -> Iterator[tuple[int, Array | None]]:
+    stages = to_numbers(batch["stage"])
+    if len(stages) and stages.min() == stages.max():
+        yield int(stages[0]), None
+    else:
+        yield from ((int(stage), stages == stage) for stage in np.unique(stages))
+
+
+def _columns(batch: pa.RecordBatch, request_names: list[str]) -> dict[str, Array]:
+    request_names += [n for n in batch["request"].dictionary.to_pylist() if n not in request_names]
+    vocabularies = {"outcome": OUTCOMES, "phase": PHASES, "request": request_names}
+    columns = {}
+    for name in (column.name for column in fields(Rows)):
+        if words := vocabularies.get(name):
+            codes = [words.index(word) for word in batch[name].dictionary.to_pylist()]
+            columns[name] = np.array(codes, np.int32).take(to_numbers(batch[name].indices))
+        elif REQUEST_SCHEMA.field(name).type == pa.bool_():
+            columns[name] = _bits(batch[name], 1)
+        else:
+            columns[name] = to_numbers(batch[name])
+    return columns
+
+
+def to_numbers(column: pa.Array) -> Array:
+    """Straight from the buffers, since `to_numpy` imports pandas, which takes half a second."""
+    kind = "f" if pa.types.is_floating(column.type) else "i"
+    dtype = np.dtype(f"<{kind}{column.type.bit_width // 8}")
+    if column.null_count == len(column):
+        return np.full(len(column), NEVER, dtype)
+    values = np.frombuffer(column.buffers()[1], dtype, len(column), column.offset * dtype.itemsize)
+    return np.where(_bits(column, 0), values, NEVER) if column.null_count else values
+
+
+def _bits(column: pa.Array, buffer: int) -> Array:
+    bits = np.unpackbits(np.frombuffer(column.buffers()[buffer], np.uint8), bitorder="little")
+    return bits[column.offset : column.offset + len(column)].view(bool)
+
+
+def _failure_kinds(batch: pa.RecordBatch, outcome: Array) -> Counter[tuple[Outcome, str | None]]:
+    kinds: Counter[tuple[Outcome, str | None]] = Counter()
+    if outcome.any():
+        words = [None, *batch["finding"].dictionary.to_pylist()]
+        codes = to_numbers(batch["finding"].indices) - NEVER
+        for failure in (Outcome.WRONG, Outcome.ERROR, Outcome.TIMEOUT, Outcome.DROPPED):
+            for code, count in enumerate(np.bincount(codes[outcome == failure.value])):
+                if count:
+                    kinds[failure, words[code]] += int(count)
+    return kinds

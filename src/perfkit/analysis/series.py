@@ -1,0 +1,62 @@
+"""Curves for plots, of a size that does not grow with the run."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from perfkit.analysis.percentiles import rank
+from perfkit.analysis.records import Rows
+from perfkit.store.schema import Outcome
+from perfkit.tensors import Array
+from perfkit.units import NS_PER_MS, NS_PER_S
+
+_REQUESTS_PER_BIN = 10
+
+
+def percentile_curve(values_ns: Array, points: int = 200) -> tuple[Array, Array]:
+    """Levels below 1, evenly spaced on a log tail as far as the samples go, and their ms."""
+    if not (count := len(values_ns)):
+        return np.zeros(0), np.zeros(0)
+    levels = 1 - np.geomspace(1, 1 / (count + 1), points)
+    return levels, np.sort(values_ns)[[rank(count, level) - 1 for level in levels]] / NS_PER_MS
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """A stage, all phases, in equal bins. A latency is NaN where its bin has no correct answer."""
+
+    time_s: Array  # The middle of each bin, from the start of the run.
+    bin_s: float
+    offered_per_s: Array  # By intended time.
+    correct_per_s: Array  # By the time of the answer.
+    failures: Array  # By intended time, as are the latencies.
+    p50_ms: Array
+    p99_ms: Array
+    max_ms: Array
+
+
+def timeline(rows: Rows, max_bins: int = 200) -> Timeline | None:
+    if not len(rows):
+        return None
+    bins = min(max(len(rows) // _REQUESTS_PER_BIN, 1), max_bins)
+    edges = np.linspace(rows.intended_ns.min(), rows.done_ns.max() + 1, bins + 1).astype(np.int64)
+    bin_s = float(edges[-1] - edges[0]) / bins / NS_PER_S
+    correct = rows.ended_as(Outcome.OK)
+    failed = ~correct & ~rows.ended_as(Outcome.CANCELLED)
+    # Phases of different workers can overlap by a little, which the running maximum irons out.
+    starts = np.searchsorted(np.maximum.accumulate(rows.intended_ns), edges)
+    latency_ms, failures = np.full((3, bins), np.nan), np.zeros(bins, np.int64)
+    for index, (start, end) in enumerate(itertools.pairwise(starts)):
+        failures[index] = np.count_nonzero(failed[start:end])
+        values = np.sort(
+            (rows.done_ns[start:end] - rows.intended_ns[start:end])[correct[start:end]]
+        )
+        if len(values):
+            ranks = [rank(len(values), level) - 1 for level in (0.5, 0.99, 1)]
+            latency_ms[:, index] = values[ranks] / NS_PER_MS
+    answers = np.histogram(rows.done_ns[correct], edges)[0]
+    middles_s = (edges[:-1] + edges[1:]) / 2 / NS_PER_S
+    return Timeline(
+        middles_s, bin_s, np.diff(starts) / bin_s, answers / bin_s, failures, *latency_ms
+    )

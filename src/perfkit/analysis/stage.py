@@ -1,0 +1,99 @@
+"""One stage's inputs, gathered for the functions that work out its figures and findings."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from perfkit.analysis.records import Records, Rows
+from perfkit.analysis.windows import Span, measured_window
+from perfkit.store.facts import ModelFacts, RunFacts, StageFacts
+from perfkit.tensors import Array
+
+
+@dataclass(frozen=True)
+class Stage:
+    number: int
+    run: RunFacts
+    records: Records
+
+    @cached_property
+    def facts(self) -> StageFacts:
+        if self.number < len(self.run.stages):
+            return self.run.stages[self.number]
+        # The run was killed after storing rows of a stage, but before describing it.
+        return StageFacts(start_ns=int(self.rows.intended_ns[0]) if len(self.rows) else 0)
+
+    @property
+    def rows(self) -> Rows:
+        return self.records.stages[self.number]
+
+    @cached_property
+    def window(self) -> Span | None:
+        return measured_window(self.facts, self.rows)
+
+    @property
+    def open_loop(self) -> bool:
+        return self.facts.rate is not None
+
+    @property
+    def steady(self) -> bool:
+        return self.facts.rate_shape in (None, "steady")
+
+    @property
+    def complete(self) -> bool:
+        return self.facts.ended == "complete"
+
+    @property
+    def label(self) -> str:
+        facts, parts = self.facts, []
+        if facts.concurrency is not None:
+            parts.append(f"concurrency {facts.concurrency:,}")
+        if facts.rate is not None:
+            rate = f"{facts.rate:,.0f}" if facts.rate >= 1000 else f"{facts.rate:.4g}"
+            parts.append(f"rate {rate}/s" if self.steady else f"{facts.rate_shape}, mean {rate}/s")
+        if facts.batch_size is not None:
+            parts.append(f"batch size {facts.batch_size:,}")
+        return ", ".join(parts) or f"stage {self.number}"
+
+    def lanes(self, rows: Rows) -> Iterator[tuple[int, str, Array]]:
+        return self.records.lanes(self.run, rows)
+
+    def url(self, target: int) -> str:
+        targets = self.run.targets
+        return targets[target].url if target < len(targets) else f"target {target}"
+
+    def server_name(self, target: int, model: str) -> str:
+        """To start a sentence about one model on one target."""
+        return f"Model {model!r}" + (f" on {self.url(target)}" if len(self.run.targets) > 1 else "")
+
+    def model(self, name: str) -> ModelFacts:
+        return next((m for m in self.run.models if m.name == name), ModelFacts(name=name))
+
+    def config(self, model: str) -> dict[str, Any]:
+        return self.model(model).config or {}
+
+    def steps_of(self, model: str) -> list[str]:
+        """The models inside an ensemble, at any depth."""
+        found, waiting = [], [model]
+        while waiting:
+            for step in (self.config(waiting.pop()).get("ensemble_scheduling") or {}).get(
+                "step", []
+            ):
+                if (name := step.get("model_name")) not in (model, *found):
+                    found.append(name)
+                    waiting.append(name)
+        return found
+
+    def queue_delay_ns(self, model: str) -> int:
+        """The longest that the model's batchers hold a request on purpose."""
+        total_us = 0
+        for name in (model, *self.steps_of(model)):
+            sequences = self.config(name).get("sequence_batching") or {}
+            batchers = (self.config(name).get("dynamic_batching"), *sequences.values())
+            total_us += sum(
+                int(batcher.get("max_queue_delay_microseconds", 0))
+                for batcher in batchers
+                if isinstance(batcher, dict)
+            )
+        return total_us * 1000

@@ -1,0 +1,142 @@
+"""Finds the times when a server had requests, answered none of them, and then went on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from perfkit.analysis import wording
+from perfkit.analysis.percentiles import percentile
+from perfkit.analysis.records import Rows
+from perfkit.analysis.stage import Stage
+from perfkit.analysis.windows import Span
+from perfkit.findings import Finding
+from perfkit.tensors import Array
+from perfkit.units import NS_PER_MS, NS_PER_S, counted
+
+_SHORTEST_NS = 400 * NS_PER_MS  # A busy machine alone holds a process up for a good part of this.
+_TIMES_USUAL = 10
+_PAUSES_EXAMINED = 50
+
+
+@dataclass(frozen=True)
+class _Pause:
+    span: Span
+    waiting: int
+    usual_ns: float
+    target: int
+    model: str
+
+
+def stall_findings(stage: Stage) -> list[Finding]:
+    found = [p for lane in stage.lanes(stage.rows) for p in _pauses(stage, *lane)]
+    if not found:
+        return []
+    pauses: list[_Pause] = []
+    for pause in sorted(found, key=lambda each: -each.span.duration_ns):
+        # A whole server's pause shows once for each of its models.
+        if not any(_overlap(pause.span, other.span) for other in pauses):
+            pauses.append(pause)
+    worst = pauses[0]
+    message = (
+        f"{stage.server_name(worst.target, worst.model)} answered nothing for "
+        f"{wording.duration(worst.span.duration_ns)}, {worst.span.start_ns / NS_PER_S:.1f} s into "
+        f"the run, with {counted(worst.waiting, 'request')} waiting, and then went on. "
+        f"It usually answers in about {wording.duration(worst.usual_ns)}."
+    )
+    if len(pauses) > 1:
+        at_least = "at least " if len(found) >= _PAUSES_EXAMINED else ""
+        message += f" That was the longest of {at_least}{len(pauses)} pauses."
+    fix = (
+        "Look in the server's log at that time for a model load, a first use of a new shape, "
+        "garbage collection or swapping."
+    )
+    if not stage.open_loop:
+        fix += (
+            " A closed loop stops sending during a pause, so its percentiles hide it: "
+            "use `rate` to see what callers would."
+        )
+    evidence = {
+        "model": worst.model,
+        "target": stage.url(worst.target),
+        "pauses": [
+            {"at_s": p.span.start_ns / NS_PER_S, "duration_s": p.span.duration_s}
+            for p in pauses[:10]
+        ],
+    }
+    return [
+        Finding(
+            kind="stall",
+            severity="warning",
+            message=message,
+            fix=fix,
+            count=len(pauses),
+            evidence=evidence,
+        )
+    ]
+
+
+def _pauses(stage: Stage, target: int, model: str, lane: Array) -> list[_Pause]:
+    rows = stage.rows
+    answered = lane & rows.answered
+    shortest_ns = max(_SHORTEST_NS, 2 * stage.queue_delay_ns(model), 2 * _own_pause_ns(stage))
+    silences = [
+        silence
+        for silence in _silences(rows, answered, shortest_ns)
+        if stage.window and _overlap(silence, stage.window)
+    ]
+    if not silences:
+        return []
+    # The lower quartile, since in an open loop one pause can delay most of the requests.
+    usual_ns = {
+        code: percentile(rows.wire_ns(which), 0.25)
+        for code in range(len(stage.records.request_names))
+        if (which := answered & (rows.request == code)).any()
+    }
+    best_ns = _best_times_ns(stage)
+    pauses = []
+    for silence in sorted(silences, key=lambda each: -each.duration_ns)[:_PAUSES_EXAMINED]:
+        waiting = answered & (rows.sent_ns < silence.end_ns) & (rows.done_ns >= silence.end_ns)
+        running = waiting & (rows.sent_ns < silence.start_ns + silence.duration_ns // 2)
+        usual = max(usual_ns[code] for code in np.unique(rows.request[running]))
+        always_slow = best_ns[rows.payload[running]].max() > silence.duration_ns / 3
+        if silence.duration_ns > _TIMES_USUAL * usual and not always_slow:
+            pauses.append(_Pause(silence, int(waiting.sum()), usual, target, model))
+    return pauses
+
+
+def _silences(rows: Rows, answered: Array, shortest_ns: int) -> list[Span]:
+    """The part of each long gap between answers during which some request was waiting."""
+    ends_ns = rows.done_ns[answered]
+    ends_ns.sort()
+    before = np.flatnonzero(np.diff(ends_ns) > shortest_ns)
+    starts_ns, ends_ns = ends_ns[before], ends_ns[before + 1]
+    if not len(before):
+        return []
+    oldest_ns = np.full(len(before) + 1, ends_ns[-1])
+    gaps_passed = np.searchsorted(ends_ns, rows.done_ns, "right")
+    gaps_passed[~answered] = 0
+    np.minimum.at(oldest_ns, gaps_passed, rows.sent_ns)
+    starts_ns = np.maximum(starts_ns, np.minimum.accumulate(oldest_ns[::-1])[::-1][1:])
+    spans = (Span(int(start), int(end)) for start, end in zip(starts_ns, ends_ns, strict=True))
+    return [span for span in spans if span.duration_ns > shortest_ns]
+
+
+def _best_times_ns(stage: Stage) -> Array:
+    """By payload, its fastest answer, baseline included; 0 if it was answered only once."""
+    tables = (stage.rows, stage.records.alone)
+    size = max(int(rows.payload.max(initial=0)) for rows in tables) + 1
+    best_ns, answers = np.full(size, np.iinfo(np.int64).max), np.zeros(size, np.int64)
+    for rows in tables:
+        payloads = rows.payload[rows.answered]
+        np.minimum.at(best_ns, payloads, rows.wire_ns(rows.answered))
+        np.add.at(answers, payloads, 1)
+    return np.where(answers > 1, best_ns, 0)
+
+
+def _own_pause_ns(stage: Stage) -> int:
+    """A silence may be perfkit's own only if every worker was held up."""
+    return min((watch.loop_lag_max_ns for watch in stage.facts.workers), default=0)
+
+
+def _overlap(one: Span, other: Span) -> bool:
+    return one.start_ns < other.end_ns and other.start_ns < one.end_ns

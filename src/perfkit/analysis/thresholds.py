@@ -1,0 +1,174 @@
+"""Holds each stage, and each request in it, to the scenario's thresholds."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import numpy as np
+
+from perfkit.analysis import wording
+from perfkit.analysis.percentiles import FAILED_NS, percentile, ranked_latency_ns, samples_needed
+from perfkit.analysis.stage import Stage
+from perfkit.analysis.summary import PERCENTILES, Figures, StageSummary, ThresholdResult
+from perfkit.findings import Finding
+from perfkit.store.facts import RunFacts, ThresholdFacts
+from perfkit.units import NS_PER_MS, counted
+
+Unit = Literal["ms", "share", "per_s", "bytes"]
+
+_UNITS: dict[str, Unit] = {
+    "error_rate": "share",
+    "requests_per_s": "per_s",
+    "inferences_per_s": "per_s",
+    "gpu_memory": "bytes",
+}
+_SPELLINGS = {
+    "ms": wording.milliseconds,
+    "share": wording.share,
+    "per_s": wording.number,
+    "bytes": wording.size,
+}
+
+
+def threshold_results(
+    facts: RunFacts, stages: Sequence[tuple[Stage, StageSummary]]
+) -> list[ThresholdResult]:
+    """`stages` are those to judge: a capacity search leaves out the probes that were too fast."""
+    results = []
+    for threshold in facts.thresholds:
+        chosen = [pair for pair in stages if threshold.stage in (None, pair[0].number)]
+        results += [_judge(threshold, stage, summary) for stage, summary in chosen]
+        if not chosen and (threshold.stage or 0) >= len(facts.stages):
+            results.append(_unjudged(threshold, threshold.stage, "the stage did not run"))
+    return results
+
+
+def _unjudged(threshold: ThresholdFacts, stage: int | None, why: str) -> ThresholdResult:
+    unit = _UNITS.get(threshold.metric, "ms")
+    limit = threshold.limit / NS_PER_MS if unit == "ms" else threshold.limit
+    bound: Literal["at most", "at least"] = "at least" if unit == "per_s" else "at most"
+    scope = [] if stage is None else [f"stage {stage}"]
+    scope += [threshold.request] if threshold.request else []
+    name = f"{threshold.metric} {bound} {_SPELLINGS[unit](limit)}"
+    return ThresholdResult(
+        metric=threshold.metric,
+        stage=stage,
+        request=threshold.request,
+        unit=unit,
+        bound=bound,
+        limit=limit,
+        result="not checked",
+        name=f"{name} ({', '.join(scope)})" if scope else name,
+        message=f"{_subject(threshold)} could not be checked: {why}.",
+    )
+
+
+def _subject(threshold: ThresholdFacts) -> str:
+    return threshold.metric + (f" of {threshold.request!r}" if threshold.request else "")
+
+
+def _judge(threshold: ThresholdFacts, stage: Stage, summary: StageSummary) -> ThresholdResult:
+    request = threshold.request
+    figures = summary if request is None else summary.by_request.get(request, Figures())
+    why = "no GPU's memory was read" if threshold.metric == "gpu_memory" else "nothing was measured"
+    result = _unjudged(threshold, stage.number, why)
+    if (value := _value(threshold, stage, summary, figures)) is None:
+        return result
+    met = value >= result.limit if result.bound == "at least" else value <= result.limit
+    result.result = "passed" if met else "failed"
+    result.value = value if math.isfinite(value) else None
+    spell = _SPELLINGS[result.unit]
+    limit = spell(result.limit)
+    if result.value is None:
+        counts = figures.counts
+        result.message = (
+            f"{_subject(threshold)} misses its limit of {limit}: {counts.failed:,} of "
+            f"{counted(counts.ok + counts.failed, 'request')} failed, and a failure counts as "
+            "slower than any answer."
+        )
+        return result
+    side = "within" if met else "above"
+    relation = f"{side} the limit of {limit}"
+    if result.bound == "at least":
+        relation = f"{'meeting' if met else 'below'} the minimum of {limit}"
+    just = "just " if spell(value) == limit and value != result.limit and not met else ""
+    result.message = f"{_subject(threshold)} is {spell(value)}, {just}{relation}."
+    interval = figures.latency_ms.intervals.get(_key(threshold.metric))
+    if met and interval and interval.high and interval.high > result.limit:
+        result.message += f" Its interval reaches {spell(interval.high)}, so another run may miss."
+    return result
+
+
+def _key(metric: str) -> str:
+    return metric.replace(".", "")
+
+
+def _value(
+    threshold: ThresholdFacts, stage: Stage, summary: StageSummary, figures: Figures
+) -> float | None:
+    key = _key(threshold.metric)
+    if key == "gpu_memory":
+        peaks = (gpu.memory_peak_bytes for gpu in summary.gpus)
+        return max((peak for peak in peaks if peak is not None), default=None)
+    value: float | None = getattr(figures if key in _UNITS else figures.latency_ms, key, None)
+    if key in _UNITS or not figures.counts.failed:
+        return value
+    if key not in PERCENTILES:
+        return math.inf
+    rows, names = stage.rows.measured, stage.records.request_names
+    which = rows.request == names.index(threshold.request) if threshold.request else None
+    value_ns = percentile(ranked_latency_ns(rows, which), PERCENTILES[key])
+    return math.inf if value_ns == np.float64(FAILED_NS) else value_ns / NS_PER_MS
+
+
+def threshold_findings(
+    results: Sequence[ThresholdResult], *, ran_to_the_end: bool
+) -> Iterator[tuple[int, Finding]]:
+    """With their stages. A threshold that could not be checked must not pass for one that held."""
+    for result in results:
+        evidence = result.model_dump(include={"metric", "request", "limit", "value", "unit"})
+        if result.result == "failed":
+            kind, fix = "threshold", ""
+        elif result.result == "not checked" and ran_to_the_end:
+            kind, fix = "threshold-unchecked", "Run for longer, or remove the threshold."
+            if result.metric == "gpu_memory":
+                fix = (
+                    "For a server on another machine, set `target.metrics` to its Prometheus URL. "
+                    "Without a GPU, remove the threshold."
+                )
+        else:
+            continue
+        yield (
+            result.stage or 0,
+            Finding(
+                kind=kind, severity="error", message=result.message, fix=fix, evidence=evidence
+            ),
+        )
+
+
+def few_samples(facts: RunFacts, stages: Sequence[StageSummary]) -> list[Finding]:
+    """One warning, for the worst case: a threshold's percentile if any is short, or else p99."""
+    gated = [t for t in facts.thresholds if _key(t.metric) in PERCENTILES]
+    for thresholds in (gated, [ThresholdFacts(metric="p99", limit=0)]):
+        short = []
+        for threshold in thresholds:
+            needed = samples_needed(PERCENTILES[_key(threshold.metric)])
+            for stage in stages:
+                figures = stage.by_request.get(threshold.request or "", stage)
+                count = figures.latency_ms.n
+                if threshold.stage in (None, stage.stage) and stage.complete and 0 < count < needed:
+                    short.append((count / needed, count, needed, stage.stage, _subject(threshold)))
+        if short:
+            _, count, needed, number, subject = min(short)
+            where = f" in stage {number}" if len(stages) > 1 else ""
+            return [
+                Finding(
+                    kind="few-samples",
+                    severity="warning",
+                    message=f"{subject}{where} rests on {counted(count, 'answer')}. With under "
+                    f"{needed:,} it has no upper bound, and the true figure may be much higher.",
+                    fix=f"Run at least {math.ceil(1.25 * needed / count)} times as long.",
+                    evidence={"stages": sorted({each[3] for each in short}), "needed": needed},
+                )
+            ]
+    return []

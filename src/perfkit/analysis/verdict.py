@@ -1,0 +1,152 @@
+"""From findings to a verdict: which failures are tolerated, and what outranks what."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from perfkit.analysis.records import Records, Rows
+from perfkit.analysis.summary import ThresholdResult, Verdict
+from perfkit.findings import Finding, Severity
+from perfkit.store.facts import RunFacts
+from perfkit.store.schema import Outcome
+from perfkit.units import counted
+
+WRONG_ANSWERS = ("crosstalk", "wrong-values", "byte-size", "output-mismatch")
+# No shortcoming of the run can have caused these.
+_CERTAIN = (*WRONG_ANSWERS, "batcher-merged-shapes", "batch-too-large")
+# These leave no evidence against the server, so any other error says more.
+_NO_RESULT = ("nothing-measured", "threshold-unchecked")
+_UNEXPLAINED = {
+    Outcome.WRONG: ("wrong-values", "got a wrong answer"),
+    Outcome.ERROR: ("request-errors", "failed"),
+    Outcome.TIMEOUT: ("hang", "got no answer in time"),
+    Outcome.DROPPED: ("request-errors", "waited a whole timeout to be sent, in vain"),
+}
+
+
+def excused_stages(facts: RunFacts) -> set[int]:
+    """A capacity search has to overshoot. Once it has found a rate, those probes are no fault."""
+    if facts.capacity is None or facts.capacity.highest_pass is None:
+        return set()
+    return {probe.stage for probe in facts.capacity.probes if not probe.passed}
+
+
+def failure_findings(
+    facts: RunFacts, records: Records, thresholds: Sequence[ThresholdResult]
+) -> list[Finding]:
+    """The run's failures with their severity, and one for failed rows that nothing explains."""
+    severity: Severity = "warning" if _tolerated(facts, records, thresholds) else "error"
+    findings = [replace(finding, severity=severity) for finding in facts.failures]
+    errors = {finding.kind for finding in facts.findings if finding.severity == "error"}
+    explained = errors | {finding.kind for finding in findings}
+    for (outcome, kind), count in records.failure_kinds.items():
+        usual_kind, what = _UNEXPLAINED[outcome]
+        wrong = outcome == Outcome.WRONG
+        if kind not in (errors if wrong else explained):
+            findings.append(
+                Finding(
+                    kind=kind if kind and outcome != Outcome.DROPPED else usual_kind,
+                    severity="error" if wrong else severity,
+                    message=f"{counted(count, 'request')} {what}.",
+                    fix="Lower the rate, or raise `max_in_flight`."
+                    if outcome == Outcome.DROPPED
+                    else "The details were not saved; requests.parquet has a row for each.",
+                    count=count,
+                )
+            )
+    return findings
+
+
+def _tolerated(facts: RunFacts, records: Records, thresholds: Sequence[ThresholdResult]) -> bool:
+    """Whether every failed request, of any phase, comes under an `error_rate` that was met."""
+    rates = [result for result in thresholds if result.metric == "error_rate"]
+    excused = excused_stages(facts)
+    stages: list[tuple[int | None, Rows]] = [*enumerate(records.stages), (None, records.alone)]
+    for number, rows in stages:
+        failed = rows.ended_as(Outcome.ERROR, Outcome.TIMEOUT, Outcome.DROPPED)
+        for code in () if number in excused else np.unique(rows.request[failed]):
+            results = {
+                rate.result
+                for rate in rates
+                if number in (None, rate.stage)
+                and rate.request in (None, records.request_names[code])
+            }
+            if "failed" in results or "passed" not in results:
+                return False
+    return bool(rates or excused)
+
+
+def state_findings(facts: RunFacts, records: Records) -> Iterator[Finding]:
+    if facts.state == "running":
+        yield Finding(
+            kind="unfinished",
+            severity="warning",
+            message="The run was killed, or is still going. These are the requests that it had "
+            "stored; those of its last second or so, and any in flight, are missing.",
+            fix="Run it again for a verdict.",
+        )
+    if facts.state != "finished":
+        return
+    empty = [
+        number
+        for number, rows in enumerate(records.stages)
+        if rows.measured.ended_as(Outcome.CANCELLED).all() and number not in excused_stages(facts)
+    ]
+    explained = any(finding.severity == "error" for finding in facts.findings)
+    if (empty or not records.stages) and not explained:
+        where = f" in stage {empty[0]}" if len(records.stages) > 1 else ""
+        yield Finding(
+            kind="nothing-measured",
+            severity="error",
+            message=f"No request was measured{where}.",
+            fix="Make `duration` longer than a request takes, and than the gap between requests.",
+            evidence={"stages": empty},
+        )
+
+
+def decide(facts: RunFacts, records: Records, findings: Sequence[Finding]) -> tuple[Verdict, str]:
+    errors = [finding for finding in findings if finding.severity == "error"]
+
+    def first(*kinds: str) -> Finding | None:
+        return next((finding for finding in errors if finding.kind in kinds), None)
+
+    wrong_kinds = [kind for outcome, kind in records.failure_kinds if outcome == Outcome.WRONG]
+    certain = first(*_CERTAIN, *filter(None, wrong_kinds))
+    if facts.state in ("running", "interrupted"):
+        reason = "The run was stopped before its end."
+        return "interrupted", f"{reason} {_headline(errors[0])}" if errors else reason
+    if certain:
+        return "fail", _headline(certain)
+    if facts.state == "broken" or any(worker.lost for worker in facts.workers):
+        own = [f for f in facts.findings if f.severity == "error" and f.kind != "server-lost"]
+        return "invalid", _headline(own[-1]) if own else "perfkit could not finish the run."
+    if lost := first("server-lost"):
+        return "fail", _headline(lost)
+    if bound := first("client-bound"):
+        return "invalid", _headline(bound)
+    if failed := next((finding for finding in errors if finding.kind not in _NO_RESULT), None):
+        return "fail", _headline(failed)
+    if errors:
+        return "invalid", _headline(errors[0])
+    return _without_errors(facts, records)
+
+
+def _without_errors(facts: RunFacts, records: Records) -> tuple[Verdict, str]:
+    if facts.capacity and facts.capacity.highest_pass is None:
+        return "fail", "No rate that was tried met the thresholds."
+    correct = sum(int(rows.measured.ended_as(Outcome.OK).sum()) for rows in records.stages)
+    if not correct:
+        return "fail", "No measured request got a correct answer."
+    excused = excused_stages(facts)
+    if any(s.ended != "complete" and n not in excused for n, s in enumerate(facts.stages)):
+        return "invalid", "A stage was cut short."
+    reason = f"{counted(correct, 'measured request')} passed every check"
+    if facts.capacity:
+        return "pass", f"{reason}, and a rate was found that meets the thresholds."
+    return "pass", reason + (", and every threshold was met." if facts.thresholds else ".")
+
+
+def _headline(finding: Finding) -> str:
+    sentence, stop, _ = finding.message.partition("\n")[0].partition(". ")
+    return sentence + stop.strip()

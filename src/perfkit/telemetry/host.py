@@ -1,0 +1,49 @@
+"""perfkit's own machine, and the server process that it started there."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+import psutil
+
+from perfkit.telemetry.names import Metric
+
+_CHILDREN_EVERY_S = 5  # Finding them reads every process of the machine.
+
+
+class Host:
+    def __init__(self) -> None:
+        psutil.cpu_percent()  # Each later call in this thread covers the time since the last.
+
+    def read(self) -> Iterator[tuple[str, Metric, float]]:
+        memory = psutil.virtual_memory()
+        yield "host", Metric.CPU_UTILIZATION, psutil.cpu_percent() / 100
+        yield "host", Metric.MEMORY_USED, float(memory.total - memory.available)
+
+
+class ServerProcess:
+    def __init__(self, pid: int) -> None:
+        self._root = psutil.Process(pid)
+        self._children: list[psutil.Process] = []
+        self._listed_at = -float("inf")
+        self._cpu_s: dict[int, float] = {}
+        self._read_at = 0.0
+
+    def read(self) -> Iterator[tuple[str, Metric, float]]:
+        """Nothing, once the server has gone."""
+        now, memory_bytes, cpu_s = time.monotonic(), 0, {}
+        if now - self._listed_at > _CHILDREN_EVERY_S:
+            self._listed_at = now
+            with contextlib.suppress(psutil.Error):
+                self._children = self._root.children(recursive=True)
+        for process in (self._root, *self._children):
+            with contextlib.suppress(psutil.Error):
+                times = process.cpu_times()
+                memory_bytes += process.memory_info().rss
+                cpu_s[process.pid] = times.user + times.system
+        if self._root.pid in cpu_s and memory_bytes:
+            yield "server", Metric.SERVER_MEMORY, float(memory_bytes)
+            if self._cpu_s:
+                used_s = sum(max(s - self._cpu_s.get(pid, s), 0) for pid, s in cpu_s.items())
+                yield "server", Metric.SERVER_CPU, used_s / (now - self._read_at)
+        self._cpu_s, self._read_at = cpu_s, now
