@@ -1,0 +1,70 @@
+"""What a plot shows, apart from how it is drawn."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+# Okabe and Ito's hues, which colour-blind readers can tell apart. Red is kept for failures.
+# The style sheet has a class for each name, with a second shade for dark screens.
+COLOURS = {
+    "blue": "#0072b2",
+    "orange": "#d98a00",
+    "green": "#009e73",
+    "pink": "#cc79a7",
+    "sky": "#3fa7e0",
+    "violet": "#7a5bc7",
+    "olive": "#8a8a1f",
+    "ink": "#1c2430",
+    "grey": "#8a94a3",
+    "red": "#c62828",
+}
+HUES = tuple(COLOURS)[:7]
+
+Style = Literal["line", "dashed", "joined-dots", "dots", "marks", "bars"]
+
+
+@dataclass(frozen=True)
+class Series:
+    """A point whose y is NaN does not exist, and leaves a gap."""
+
+    label: str
+    x: Sequence[float]
+    y: Sequence[float]
+    colour: str
+    style: Style = "line"
+    point_labels: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Axis:
+    label: str
+    log: bool = False
+    ticks: Sequence[tuple[float, str]] = ()  # Chosen from the data when empty.
+    span: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str
+    title: str
+    x: Axis
+    y: Axis
+    series: Sequence[Series]
+    note: str = ""
+    shaded: Sequence[tuple[float, float]] = ()  # Ranges of x.
+    limits: Sequence[tuple[float, str]] = ()  # Levels of y, each with its label.
+
+
+@dataclass(frozen=True)
+class Stacks:
+    """Horizontal bars, each made of the same parts."""
+
+    name: str
+    title: str
+    unit: str
+    parts: Sequence[tuple[str, str]]  # Label and colour.
+    bars: Sequence[tuple[str, Sequence[float]]]  # Label, and an amount of each part.
+    note: str = ""
+
+
+Plot = Chart | Stacks

@@ -1,0 +1,130 @@
+"""Plots that share the run's time axis: latency, throughput, and what the machines did."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from perfkit.analysis import resources
+from perfkit.analysis.records import Records
+from perfkit.analysis.series import Timeline, timeline
+from perfkit.analysis.summary import Summary
+from perfkit.report.charts.latency import latency_axis
+from perfkit.report.charts.model import HUES, Axis, Chart, Series, Style
+from perfkit.telemetry.names import Metric, Source
+from perfkit.tensors import Array
+from perfkit.units import NS_PER_S
+
+_POINTS = 300  # Across the whole run: about one for every three pixels.
+_FEWEST_POINTS = 24
+_REQUESTS_A_POINT = 40
+_MOST_DEVICES = 16
+
+# Name, title, unit, what the stored value is multiplied by, and the metric.
+_PANELS = (
+    ("gpu_utilization", "GPU use", "%", 100, Metric.GPU_UTILIZATION),
+    ("gpu_memory", "GPU memory", "GiB", 2**-30, Metric.GPU_MEMORY_USED),
+    ("gpu_power", "GPU power", "W", 1, Metric.GPU_POWER),
+    ("gpu_clock", "GPU clock", "MHz", 1, Metric.GPU_SM_CLOCK),
+    ("gpu_temperature", "GPU temperature", "°C", 1, Metric.GPU_TEMPERATURE),
+    ("pending_requests", "Waiting in the server", "requests", 1, Metric.PENDING_REQUESTS),
+    ("cpu_utilization", "CPU use", "% of all cores", 100, Metric.CPU_UTILIZATION),
+    ("server_memory", "Server's memory", "MiB", 2**-20, Metric.SERVER_MEMORY),
+)
+_DEVICES: dict[str, str] = {Source.HOST: "perfkit's machine", Source.PROCESS: "server"}
+
+
+def over_time(
+    summary: Summary, records: Records, readings: resources.Readings
+) -> tuple[list[Chart], list[Chart]]:
+    """The requests' plots and the machines' plots."""
+    most = max(_POINTS // max(len(records.stages), 1), 2)
+    binned = (
+        timeline(rows, min(max(len(rows) // _REQUESTS_A_POINT, _FEWEST_POINTS), most))
+        for rows in records.stages
+    )
+    lines = [line for line in binned if line is not None]
+    if not lines:
+        return [], []
+    start_s = float(lines[0].time_s[0] - lines[0].bin_s / 2)
+    end_s = max(float(line.time_s[-1] + line.bin_s / 2) for line in lines)
+    axis = Axis("seconds from the start of the run", span=(start_s, end_s))
+    shaded = _unmeasured(summary, start_s, end_s)
+    open_loop = any(stage.rate is not None for stage in summary.stages)
+    load = [_latency(lines, axis), _throughput(lines, axis, open_loop)]
+    machines = _telemetry(readings, axis, start_s, end_s)
+    return [replace(c, shaded=shaded) for c in load], [replace(c, shaded=shaded) for c in machines]
+
+
+def _unmeasured(summary: Summary, start_s: float, end_s: float) -> list[tuple[float, float]]:
+    windows = [stage.window for stage in summary.stages if stage.window]
+    edges = [start_s, *(edge for each in windows for edge in (each.start_s, each.end_s)), end_s]
+    return [(low, high) for low, high in zip(edges[::2], edges[1::2], strict=True) if high > low]
+
+
+def _joined(
+    lines: Sequence[Timeline],
+    label: str,
+    colour: str,
+    values: Callable[[Timeline], Array],
+    style: Style = "line",
+) -> Series:
+    """Stage after stage, with a gap between each two."""
+    x = [time_s for line in lines for time_s in (*line.time_s.tolist(), math.nan)]
+    y = [value for line in lines for value in (*values(line).tolist(), math.nan)]
+    return Series(label, x, y, colour, style)
+
+
+def _latency(lines: Sequence[Timeline], axis: Axis) -> Chart:
+    series = [
+        _joined(lines, "P50", "blue", lambda line: line.p50_ms),
+        _joined(lines, "P99", "orange", lambda line: line.p99_ms),
+    ]
+    if all(np.array_equal(line.p99_ms, line.max_ms, equal_nan=True) for line in lines):
+        series[1] = replace(series[1], label="slowest")  # Too few requests a point for a P99.
+    else:
+        series.insert(0, _joined(lines, "slowest", "grey", lambda line: line.max_ms))
+    up = latency_axis(series)
+    if failed_s := [time_s for line in lines for time_s in line.time_s[line.failures > 0].tolist()]:
+        series.append(Series("failures", failed_s, [0] * len(failed_s), "red", "marks"))
+    return Chart("latency_over_time", "Latency", axis, up, series)
+
+
+def _throughput(lines: Sequence[Timeline], axis: Axis, open_loop: bool) -> Chart:
+    series = [_joined(lines, "correct answers", "green", lambda line: line.correct_per_s)]
+    if open_loop:
+        series.append(_joined(lines, "offered", "ink", lambda line: line.offered_per_s, "dashed"))
+    if any(line.failures.any() for line in lines):
+        series.append(_joined(lines, "failures", "red", lambda line: line.failures / line.bin_s))
+    note = "Shaded time is warm-up or cool-down: it is checked, but not counted in the figures."
+    return Chart("throughput_over_time", "Throughput", axis, Axis("requests/s"), series, note)
+
+
+def _telemetry(
+    readings: resources.Readings, axis: Axis, start_s: float, end_s: float
+) -> list[Chart]:
+    charts = []
+    for name, title, unit, factor, metric in _PANELS:
+        keys = [key for key in readings if key[2] == metric][:_MOST_DEVICES]
+        series = []
+        for key, colour in zip(keys, itertools.cycle(HUES)):
+            time_s, values = readings[key].time_ns / NS_PER_S, readings[key].values * factor
+            inside = (time_s >= start_s) & (time_s <= end_s)
+            if inside.any():
+                x, y = _thinned(time_s[inside], values[inside])
+                series.append(Series(_DEVICES.get(key[0], key[1]), x, y, colour))
+        if series:
+            up = Axis(unit, span=(0, 100) if unit.startswith("%") else None)
+            charts.append(Chart(name, title, axis, up, series))
+    return charts
+
+
+def _thinned(time_s: Array, values: Array) -> tuple[list[float], list[float]]:
+    """Keeps the lowest and highest reading of each stretch, so that no dip or peak is lost."""
+    kept = np.arange(len(values))
+    if len(kept) > _POINTS:
+        stretches = np.array_split(kept, _POINTS // 2)
+        kept = np.unique([s[[values[s].argmin(), values[s].argmax()]] for s in stretches])
+    return time_s[kept].tolist(), values[kept].tolist()

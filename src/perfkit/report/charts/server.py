@@ -1,0 +1,63 @@
+"""Plots from the server's own statistics."""
+
+import itertools
+from collections import Counter
+
+from perfkit.analysis.summary import Summary
+from perfkit.report.charts.model import Axis, Chart, Series, Stacks
+from perfkit.report.overview import stage_names
+
+_PARTS = (
+    ("client", "grey", "client_ms"),
+    ("network", "sky", "network_ms"),
+    ("queue", "orange", "queue_ms"),
+    ("compute", "blue", "compute_ms"),
+    ("rest of server", "pink", "server_other_ms"),
+)
+_MOST_BARS = 100
+_MOST_MODELS = 6
+_MOST_TICKS = 9
+
+
+def time_split(summary: Summary) -> Stacks | None:
+    names = stage_names(summary.stages)
+    splits = [(names[s.stage], s.time_split) for s in summary.stages if s.time_split][:_MOST_BARS]
+    if not splits:
+        return None
+    return Stacks(
+        "time_split",
+        "Parts of the mean latency",
+        "ms",
+        [(label, colour) for label, colour, _ in _PARTS],
+        [(name, [getattr(split, key) for _, _, key in _PARTS]) for name, split in splits],
+        note="Client is the wait before a request was sent. Network takes in the server's front "
+        "end: it is all the time that the server's statistics leave out.",
+    )
+
+
+def batch_sizes(summary: Summary) -> list[Chart]:
+    """One for each model, over all stages and replicas."""
+    executions: dict[str, Counter[int]] = {}
+    for each in (figures for stage in summary.stages for figures in stage.server):
+        for batches in each.batch_sizes:
+            executions.setdefault(each.model, Counter())[batches.size] += batches.executions
+    return [
+        _histogram("batch_sizes" + (f"_{place + 1}" if place else ""), model, counts)
+        for place, (model, counts) in enumerate(itertools.islice(executions.items(), _MOST_MODELS))
+    ]
+
+
+def _histogram(name: str, model: str, counts: Counter[int]) -> Chart:
+    sizes = sorted(counts)
+    # Sizes that double would leave a true scale mostly empty, so those stand side by side.
+    slots = sizes if sizes[-1] > 8 * len(sizes) else list(range(1, max(sizes[-1], 4) + 1))
+    every = -(-len(slots) // _MOST_TICKS)
+    ticks = [(float(place), f"{size:,}") for place, size in enumerate(slots)][every - 1 :: every]
+    places = [place for place, size in enumerate(slots) if counts[size]]
+    return Chart(
+        name,
+        "Executed batch sizes",
+        Axis("rows in one execution", ticks=ticks, span=(-0.6, len(slots) - 0.4)),
+        Axis("executions"),
+        [Series(model, places, [counts[slots[place]] for place in places], "blue", "bars")],
+    )

@@ -1,0 +1,71 @@
+"""How a model is served, as far as the scenario or the server says so. Nothing is guessed.
+
+Data types say nothing of precision, since an FP16 engine usually takes and gives FP32, and a GPU
+in perfkit's machine need not be the one that the model runs on.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from perfkit.store.facts import ModelFacts, RunFacts
+
+UNKNOWN = "unknown"
+# Other entries in a list of execution accelerators carry settings, such as `min_shape`.
+_ACCELERATORS = {"tensorrt": "TensorRT", "openvino": "OpenVINO", "mkldnn": "oneDNN"}
+
+
+@dataclass(frozen=True)
+class Deployment:
+    model: str
+    device: str
+    precision: str
+    accelerator: str
+
+
+def deployment_of(model_name: str, facts: RunFacts) -> Deployment:
+    served = (model for model in facts.models if model.name == model_name)
+    model = next(served, ModelFacts(name=model_name))
+    config, labels = model.config or {}, facts.labels
+    accelerator, precision = _execution_accelerator(config)
+    runtimes = (model.platform, config.get("platform"), config.get("backend"))
+    if "tensorrt_plan" in runtimes or "tensorrt" in runtimes:
+        accelerator = "TensorRT"
+    devices = ", ".join(dict.fromkeys(target.device or "" for target in facts.targets))
+
+    def stated(label: str, parameter: str) -> str:
+        return labels.get(label) or str(_at(config, "parameters", parameter, "string_value") or "")
+
+    alone = len({request.model for request in facts.requests}) <= 1
+    return Deployment(
+        model=(alone and stated("model", "display_name")) or model_name,
+        device=stated("device", "device") or devices.strip(", ") or f"an {UNKNOWN} device",
+        precision=stated("precision", "precision") or precision or UNKNOWN,
+        accelerator=stated("accelerator", "accelerator") or accelerator or UNKNOWN,
+    )
+
+
+def _execution_accelerator(config: dict[str, Any]) -> tuple[str, str]:
+    """Its name and precision. Triton applies only the list for the instances' kind of device."""
+    kinds = {str(_at(group, "kind")) for group in _items(config.get("instance_group"))}
+    if "KIND_CPU" in kinds and len(kinds) > 1:
+        return "", ""
+    key = f"{'cpu' if 'KIND_CPU' in kinds else 'gpu'}_execution_accelerator"
+    for entry in _items(_at(config, "optimization", "execution_accelerators", key)):
+        if name := _ACCELERATORS.get(str(_at(entry, "name"))):
+            # The PaddlePaddle backend spells it `precision: trt_fp16`.
+            mode = _at(entry, "parameters", "precision_mode") or _at(
+                entry, "parameters", "precision"
+            )
+            return name, str(mode or "").upper().removeprefix("TRT_")
+    return "", ""
+
+
+def _at(node: Any, *keys: str) -> Any:
+    """A server may send any JSON as its configuration."""
+    for key in keys:
+        node = node.get(key) if isinstance(node, dict) else None
+    return node
+
+
+def _items(node: Any) -> list[Any]:
+    return node if isinstance(node, list) else []

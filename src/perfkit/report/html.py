@@ -1,0 +1,121 @@
+"""report.html: one file with no script, that fetches nothing."""
+
+import functools
+import json
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from perfkit.analysis.summary import Summary
+from perfkit.report import check_tables, load_tables, overview, server_tables, spelling
+from perfkit.report.batch_table import batch_sweeps
+from perfkit.report.charts.layout import lay_out
+from perfkit.report.charts.model import COLOURS
+from perfkit.report.charts.run_plots import RunPlots
+from perfkit.report.provenance import entries_of, provenance
+from perfkit.store.facts import RunFacts
+from perfkit.store.folder import RunFolder
+from perfkit.textfiles import printable
+from perfkit.version import __version__
+
+# These keep the page small whatever a scenario or a server holds.
+_MOST_FINDINGS = 60
+_MOST_EVIDENCE = 20
+_LONGEST_EVIDENCE = 1500
+_LISTING_CHARACTERS = 300_000
+
+
+def run_html(summary: Summary, folder: RunFolder, plots: RunPlots) -> str:
+    facts = folder.facts
+    subject = (overview.subject(facts), facts.transport, spelling.moment(facts.started_at))
+    return render(
+        "run.html",
+        summary=summary,
+        plots=plots,
+        subject=[part for part in subject if part],
+        capacity=overview.capacity_sentence(summary.capacity) if summary.capacity else "",
+        worries=_worries(summary),
+        tiles=overview.tiles(summary),
+        tiles_caption=overview.tiles_caption(summary),
+        findings=[
+            (finding, overview.finding_tags(finding), _evidence(finding.evidence))
+            for finding in summary.findings[:_MOST_FINDINGS]
+        ],
+        leading_tables=[
+            check_tables.probe_table(summary),
+            *(sweep.table() for sweep in batch_sweeps(summary, facts)),
+        ],
+        latency_tables=load_tables.latency_tables(summary),
+        tail_table=load_tables.tail_table(summary),
+        explanations=server_tables.explanations(summary),
+        server_tables=[
+            server_tables.statistics_table(summary, facts),
+            server_tables.gpu_table(summary),
+            server_tables.cost_table(summary),
+            check_tables.cold_start_table(facts),
+        ],
+        not_measured=[
+            *server_tables.telemetry_notes(summary, facts),
+            *server_tables.unavailable(facts),
+        ],
+        check_tables=[check_tables.threshold_table(summary), check_tables.check_table(summary)],
+        value_check=check_tables.value_check_sentences(facts),
+        worker_table=load_tables.worker_table(summary, facts),
+        provenance=provenance(facts),
+        listings=_listings(folder.scenario_text(), facts),
+    )
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(**values)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("perfkit.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_harmless,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(
+        code_spans=spelling.code_spans,
+        colours=COLOURS,
+        lay_out=lay_out,
+        tones=overview.TONES,
+        version=__version__,
+    )
+    environment.filters.update(clipped=spelling.clipped, number=spelling.number)
+    return environment
+
+
+def _harmless(value: object) -> object:
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _worries(summary: Summary) -> list[tuple[str, int]]:
+    """Each kind of error or warning, and the place of its first finding."""
+    places: dict[str, int] = {}
+    for place, finding in enumerate(summary.findings[:_MOST_FINDINGS]):
+        if finding.severity != "info":
+            places.setdefault(finding.kind, place)
+    return list(places.items())
+
+
+def _evidence(evidence: dict[str, Any]) -> list[tuple[str, str]]:
+    # Byte counts stay exact here, since a few bytes may be the whole point.
+    entries = entries_of(evidence, exact=True)[:_MOST_EVIDENCE]
+    return [(name, spelling.clipped(text, _LONGEST_EVIDENCE)) for name, text in entries if text]
+
+
+def _listings(scenario_text: str, facts: RunFacts) -> list[tuple[str, str]]:
+    listings = [("scenario.yaml", scenario_text)] + [
+        (f"Configuration of {model.name}", json.dumps(model.config, indent=2, ensure_ascii=False))
+        for model in facts.models
+        if model.config
+    ]
+    each = _LISTING_CHARACTERS // len(listings)
+    return [(title, spelling.clipped(text, each)) for title, text in listings]

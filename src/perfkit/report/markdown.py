@@ -1,0 +1,112 @@
+"""summary.md, fit for a CI job's summary page."""
+
+import re
+from collections.abc import Iterable
+
+from perfkit.analysis.summary import Summary
+from perfkit.findings import Finding
+from perfkit.report import check_tables, load_tables, overview, server_tables, spelling
+from perfkit.report.batch_table import batch_sweeps
+from perfkit.report.table import Cell, Table, filled
+from perfkit.store.facts import RunFacts
+from perfkit.textfiles import printable
+
+# GitHub drops a job summary of more than 1 MiB.
+_MOST_ROWS = 200
+_MOST_ITEMS = 50
+_LONGEST_TEXT = 2000
+# Markup; what GitHub would turn into a link, a mention or an emoji; and the start of a list.
+_ACTIVE = re.compile(
+    r"[\\`*\[\]<>|#&~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=](?=\s|[-+=])",
+    re.IGNORECASE,
+)
+_NUMBERED = re.compile(r"^(\d+)([.)]\s)")
+
+
+def run_markdown(summary: Summary, facts: RunFacts) -> str:
+    blocks = [
+        f"## {summary.verdict.upper()}: {escaped(summary.name)}",
+        prose(summary.reason),
+        prose(overview.capacity_sentence(summary.capacity)) if summary.capacity else "",
+        escaped(f"{overview.subject(facts)}; {spelling.moment(facts.started_at)}; ")
+        + f" seed {facts.seed}",
+    ]
+    if summary.findings:
+        blocks += ["### Findings", _list(map(_finding, summary.findings))]
+    tables = filled(
+        *load_tables.latency_tables(summary),
+        *(sweep.table() for sweep in batch_sweeps(summary, facts)),
+        check_tables.probe_table(summary),
+        check_tables.threshold_table(summary),
+        server_tables.gpu_table(summary),
+    )
+    if len(facts.workers) > 1:
+        tables += filled(load_tables.worker_table(summary, facts))
+    remarks = [
+        *server_tables.explanations(summary),
+        check_tables.cold_start_sentence(facts),
+        *check_tables.value_check_sentences(facts),
+        *server_tables.unavailable(facts),
+        *server_tables.telemetry_notes(summary, facts),
+    ]
+    blocks += [*map(table_markdown, tables), "### Notes", bullets(remarks)]
+    return document(blocks)
+
+
+def document(blocks: Iterable[str]) -> str:
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def table_markdown(table: Table) -> str:
+    table = table.first(_MOST_ROWS)
+    lines = [
+        [escaped(column.title) for column in table.columns],
+        ["--:" if column.numeric else ":--" for column in table.columns],
+    ]
+    for row in table.rows:
+        first, *others = map(_cell, row.cells)
+        lines.append([f"&emsp;{first}" if row.nested else first, *others])
+    grid = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    return "\n\n".join(filter(None, [f"### {escaped(table.title)}", grid, bullets(table.notes)]))
+
+
+def bullets(sentences: Iterable[str]) -> str:
+    return _list(prose(sentence) for sentence in sentences if sentence)
+
+
+def escaped(text: str) -> str:
+    return _inert(_flat(text))
+
+
+def prose(text: str) -> str:
+    """Like `escaped`, but what stands between backticks stays code."""
+    pieces = spelling.code_spans(_flat(text).replace("``", "` `"))
+    return "".join(f"`{piece}`" if is_code else _inert(piece) for piece, is_code in pieces)
+
+
+def _flat(text: str) -> str:
+    return " ".join(printable(spelling.clipped(text, _LONGEST_TEXT)).split())
+
+
+def _inert(text: str) -> str:
+    return _NUMBERED.sub(r"\1\\\2", _ACTIVE.sub(r"\\\g<0>", text))
+
+
+def _list(items: Iterable[str]) -> str:
+    lines = [f"- {item}" for item in items]
+    if len(lines) > _MOST_ITEMS:
+        lines[_MOST_ITEMS:] = [f"- And {len(lines) - _MOST_ITEMS:,} more, in the HTML report."]
+    return "\n".join(lines)
+
+
+def _cell(cell: Cell) -> str:
+    text = escaped(cell.text)
+    return f"**{text}**" if text and cell.tone == "bad" else text
+
+
+def _finding(finding: Finding) -> str:
+    tags = overview.finding_tags(finding)
+    text = f"**{finding.severity}: {escaped(finding.kind)}**"
+    text += f" ({escaped(tags)})" if tags else ""
+    text += f". {prose(finding.message)}"
+    return text + (f"\n  - Fix: {prose(finding.fix)}" if finding.fix else "")

@@ -1,0 +1,128 @@
+"""What a reader wants first: did it pass, and how fast was it?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from perfkit.analysis.summary import StageSummary, Summary
+from perfkit.findings import Finding
+from perfkit.report import spelling
+from perfkit.report.table import Tone
+from perfkit.store.facts import CapacityFacts, RunFacts
+from perfkit.units import counted
+
+# For verdicts, results and severities alike.
+TONES: dict[str, Tone] = {
+    **dict.fromkeys(("pass", "passed"), "good"),
+    **dict.fromkeys(("fail", "failed", "error", "regression"), "bad"),
+    **dict.fromkeys(("invalid", "interrupted", "warning", "inconclusive"), "warn"),
+    **dict.fromkeys(("info", "not checked"), "quiet"),
+}
+
+
+@dataclass(frozen=True)
+class Tile:
+    label: str
+    value: str
+    unit: str = ""
+    detail: str = ""
+    tone: Tone = ""
+
+
+def subject(facts: RunFacts) -> str:
+    """As in "resnet50 on grpc://host:8001"."""
+    models = list(dict.fromkeys(request.model for request in facts.requests))
+    what = ", ".join(models) if 0 < len(models) <= 3 else counted(len(models), "model")
+    if len(facts.targets) != 1:
+        return f"{what} on {counted(len(facts.targets), 'target')}"
+    target = facts.targets[0]
+    if not target.reference:
+        return f"{what} on {target.url}"
+    return f"{what} on the reference server" + (f", {target.device}" if target.device else "")
+
+
+def stage_names(stages: Sequence[StageSummary]) -> dict[int, str]:
+    """Short names that say only what differs between the stages, by stage number."""
+    if len(stages) == 1:
+        return {stages[0].stage: stages[0].label}
+    common = common_load(stages)
+    return {
+        stage.stage: f"{stage.stage}: "
+        + (", ".join(part for part in stage.label.split(", ") if part not in common) or stage.label)
+        for stage in stages
+    }
+
+
+def common_load(stages: Sequence[StageSummary]) -> list[str]:
+    parts = [stage.label.split(", ") for stage in stages]
+    return [part for part in parts[0] if all(part in each for each in parts)] if parts else []
+
+
+def leading_stage(summary: Summary) -> StageSummary | None:
+    """The stage that stands for the run: its capacity, or else its highest throughput."""
+    measured = [stage for stage in summary.stages if stage.counts.total]
+    if summary.capacity:
+        best = summary.capacity.highest_pass
+        probes = {probe.stage for probe in summary.capacity.probes if probe.rate == best}
+        passed = [stage for stage in measured if stage.stage in probes]
+        return passed[-1] if passed else min(measured, key=lambda s: s.rate or 0, default=None)
+    return max(measured, key=lambda stage: stage.inferences_per_s or 0, default=None)
+
+
+def tiles(summary: Summary) -> list[Tile]:
+    stage = leading_stage(summary)
+    if stage is None:
+        return []
+    latency, counts = stage.latency_ms, stage.counts
+    rows = f"{spelling.number(stage.inferences_per_s)} inferences/s" if counts.ok else ""
+    interval = latency.intervals.get("p99")
+    if interval is not None and interval.high is not None:
+        certainty = f"95% interval {spelling.interval_ms(interval)} ms"
+    else:
+        certainty = "too few samples to bound it"
+    none = "" if counts.ok else "no correct answers"
+    mean = f"mean {spelling.amount(latency.mean, 'ms')}"
+    return [
+        Tile("Throughput", spelling.number(stage.requests_per_s), "req/s", none or rows),
+        Tile("Median latency", spelling.number(latency.p50), "ms", none or mean),
+        Tile("P99 latency", spelling.number(latency.p99), "ms", none or certainty),
+        Tile(
+            "Failed",
+            spelling.percent(stage.error_rate),
+            detail=f"{counts.failed:,} of {counted(counts.ok + counts.failed, 'request')}",
+            tone="bad" if counts.failed else "",
+        ),
+    ]
+
+
+def tiles_caption(summary: Summary) -> str:
+    stage = leading_stage(summary)
+    if stage is None:
+        return "No request was measured."
+    caption = f"At {stage.label}"
+    if stage.window:
+        caption += f", over {spelling.amount(stage.window.duration_s, 's')}"
+    if len(summary.stages) > 1 and not summary.capacity:
+        caption += f": the highest throughput of {len(summary.stages)} stages"
+    caption += ". Throughput and latency cover correct answers only."
+    if summary.verdict == "invalid":
+        caption += " The run is invalid, so do not quote these figures."
+    return caption
+
+
+def capacity_sentence(capacity: CapacityFacts) -> str:
+    passed, failed = map(spelling.number, (capacity.highest_pass, capacity.lowest_fail))
+    if capacity.highest_pass is None and capacity.lowest_fail is None:
+        found = "Capacity is unknown: no probe gave an answer."
+    elif capacity.highest_pass is None:
+        found = f"No rate met the thresholds; the lowest to fail was {failed} requests/s."
+    elif capacity.lowest_fail is None:
+        found = f"Capacity is at least {passed} requests/s; no higher rate was seen to fail."
+    else:
+        found = f"Capacity is {passed} requests/s: that rate passed, and {failed} failed."
+    return f"{found} {capacity.note}".strip()
+
+
+def finding_tags(finding: Finding) -> str:
+    """What follows the kind in a finding's heading."""
+    tags = [finding.cause] if finding.cause and finding.cause != finding.kind else []
+    return ", ".join([*tags, f"{finding.count:,} times"] if finding.count > 1 else tags)

@@ -1,0 +1,52 @@
+"""Finishes the folder of a run that was killed, without harming one that is still going."""
+
+import contextlib
+import time
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from perfkit.store import schema
+from perfkit.store.journal import journal_of, seal
+
+_TABLES = {schema.REQUESTS: schema.REQUEST_SCHEMA, schema.TELEMETRY: schema.TELEMETRY_SCHEMA}
+_QUIET_S = 3.0  # A live run appends to its journals at least once a second.
+
+
+def recover(folder: Path) -> Literal["whole", "recovered", "running"]:
+    """Turns abandoned journals into Parquet."""
+    unsealed = {
+        folder / name: columns
+        for name, columns in _TABLES.items()
+        if journal_of(folder / name).exists() and not (folder / name).exists()
+    }
+    if not unsealed:
+        return "whole"
+    journals = [journal_of(table) for table in unsealed]
+    if _still_growing(journals) or _held_open(journals):
+        return "running"
+    (folder / ".reserve").unlink(missing_ok=True)
+    for table, columns in unsealed.items():
+        seal(table, columns)
+    return "recovered"
+
+
+def _still_growing(journals: list[Path]) -> bool:
+    try:
+        modified = [journal.stat().st_mtime for journal in journals]
+        age_s = max(time.time() - max(modified), 0)
+        time.sleep(max(_QUIET_S - age_s, 0))
+        return modified != [journal.stat().st_mtime for journal in journals]
+    except FileNotFoundError:
+        return True  # The run has just sealed it.
+
+
+def _held_open(journals: list[Path]) -> bool:
+    """A run that is suspended, or waits for its server, writes nothing but is not dead."""
+    paths = {str(journal.resolve()) for journal in journals}
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if any(file.path in paths for file in process.open_files()):
+                return True
+    return False

@@ -1,0 +1,79 @@
+"""A run's tables, findings and verdict, for the terminal."""
+
+from collections.abc import Sequence
+from typing import TextIO
+
+from perfkit.analysis.summary import Summary
+from perfkit.findings import Finding
+from perfkit.report import check_tables, load_tables, overview, server_tables
+from perfkit.report.batch_table import batch_sweeps
+from perfkit.report.console import Page
+from perfkit.report.names import REPORT
+from perfkit.report.spelling import clipped
+from perfkit.report.table import Table, filled
+from perfkit.store.facts import RunFacts
+from perfkit.store.folder import RunFolder
+
+_LONGEST_MESSAGE = 2000
+
+
+def print_summary(summary: Summary, folder: RunFolder, file: TextIO | None = None) -> None:
+    """Ends with the verdict and the report's path, which is what stays on the screen."""
+    page, facts = Page(file), folder.facts
+    page.paragraph(overview.subject(facts), lead=f"{summary.name}:")
+    for table in _tables(summary, facts):
+        page.table(table)
+    page.gap()
+    for sentence in filter(None, _remarks(summary, facts)):
+        page.paragraph(sentence, lead="-")
+    _add_findings(page, summary.findings)
+    page.gap()
+    if summary.capacity:
+        page.paragraph(overview.capacity_sentence(summary.capacity))
+    reason = clipped(summary.reason, _LONGEST_MESSAGE)
+    page.paragraph(reason, f"{summary.verdict.upper()}:", overview.TONES[summary.verdict])
+    page.line(f"Report: {folder.path / REPORT}")
+    page.write()
+
+
+def print_findings(findings: Sequence[Finding], file: TextIO | None = None) -> None:
+    if findings:
+        page = Page(file)
+        _add_findings(page, findings)
+        page.write()
+
+
+def _tables(summary: Summary, facts: RunFacts) -> list[Table]:
+    tables = load_tables.latency_tables(summary)
+    tables += [sweep.table() for sweep in batch_sweeps(summary, facts)]
+    if len(facts.workers) > 1:
+        tables.append(load_tables.worker_table(summary, facts))
+    if any(stage.gpus for stage in summary.stages):
+        tables += [server_tables.gpu_table(summary), server_tables.cost_table(summary)]
+    if summary.capacity:
+        return filled(*tables, check_tables.probe_table(summary))
+    return filled(*tables, check_tables.threshold_table(summary))
+
+
+def _remarks(summary: Summary, facts: RunFacts) -> list[str]:
+    return [
+        *server_tables.explanations(summary),
+        check_tables.cold_start_sentence(facts),
+        *check_tables.value_check_sentences(facts),
+        *server_tables.unavailable(facts),
+        *server_tables.telemetry_notes(summary, facts),
+    ]
+
+
+def _add_findings(page: Page, findings: Sequence[Finding]) -> None:
+    for finding in findings:
+        tags = overview.finding_tags(finding)
+        page.gap()
+        page.paragraph(
+            f"({tags})" if tags else "",
+            lead=f"{finding.severity}: {finding.kind}",
+            tone=overview.TONES[finding.severity],
+        )
+        page.paragraph(clipped(finding.message, _LONGEST_MESSAGE), indent=2)
+        if finding.fix:
+            page.paragraph(clipped(finding.fix, _LONGEST_MESSAGE), lead="Fix:", indent=2)

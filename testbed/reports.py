@@ -1,0 +1,91 @@
+"""Synthetic runs that between them fill every part of a report. Nothing here was measured."""
+
+from perfkit.findings import Finding
+from perfkit.store import facts as f
+from perfkit.store.schema import Outcome
+from testbed.runs import MODEL, MS, Stage, write_run
+
+# Markup, a terminal's escape code, a right-to-left override, a formula, TeX and a table's bar.
+HOSTILE = (
+    "=<script>document.title='owned'</script><img src=x onerror=alert(1)>\"'&]]>"
+    "\x1b[2J\x00\u202e|[link](http://localhost/)*[bold]$\\frac$"
+)
+
+
+def failing_run(path):
+    stage = Stage(failing={Outcome.WRONG: 0.004, Outcome.ERROR: 0.02})
+    limits = [
+        f.ThresholdFacts(metric="p50", limit=50 * MS),
+        f.ThresholdFacts(metric="p99", limit=50 * MS, request="wide"),
+    ]
+    return write_run(path, [stage], thresholds=limits)
+
+
+def batch_sweep(path, sizes=(1, 2, 4, 8, 16, 32), **facts):
+    stages = [
+        Stage(concurrency=1, batch_size=size, latency_ms=3 + 0.6 * size, spread=0.05)
+        for size in sizes
+    ]
+    return write_run(path, stages, mix={"images": 1}, **facts)
+
+
+def capacity_search(path):
+    probes = [(100, 8, True), (200, 11, True), (400, 90, False), (300, 18, True), (350, 41, False)]
+    found = f.CapacityFacts(
+        highest_pass=300,
+        lowest_fail=350,
+        probes=[
+            f.CapacityProbe(stage=n, rate=rate, passed=passed, reason="" if passed else "p99")
+            for n, (rate, _, passed) in enumerate(probes)
+        ],
+    )
+    stages = [Stage(rate=rate, latency_ms=latency_ms) for rate, latency_ms, _ in probes]
+    limits = [f.ThresholdFacts(metric="p99", limit=50 * MS)]
+    return write_run(path, stages, capacity=found, thresholds=limits)
+
+
+def fleet_run(path):
+    workers = [
+        f.WorkerFacts(host="load-a"),
+        f.WorkerFacts(host="load-b", clock_offset_ns=-2_500_000, clock_error_ns=120_000),
+    ]
+    stages = [Stage(rate=rate, latency_ms=8 + rate / 100, streamed=True) for rate in (200, 800)]
+    folder = write_run(path, stages, workers=2, targets=2, gpus=2)
+    return with_facts(folder, workers=workers)
+
+
+def hostile_run(path):
+    """Every text that a user or a server can set is HOSTILE."""
+    finding = Finding(
+        kind=HOSTILE,
+        severity="error",
+        cause=HOSTILE + "!",
+        message=f"{HOSTILE}\n::error::{HOSTILE}\n# `<b>` ``` {'long' * 100}",
+        fix=HOSTILE,
+        evidence={HOSTILE: HOSTILE, "nested": [{HOSTILE: [HOSTILE]}]},
+    )
+    output = f.OutputCoverage(model=MODEL, output=HOSTILE, checked=False, note=HOSTILE)
+    pool = f.BaselineFacts(payloads=1, pool_bytes=1, cold_start_ms={HOSTILE: 1}, outputs=[output])
+    target = f.TargetFacts(url=HOSTILE, server_name=HOSTILE, unavailable=[HOSTILE])
+    folder = write_run(
+        path,
+        [Stage(batch_size=size, duration_s=1) for size in (1, 2)],
+        mix={HOSTILE: 1, "_plain": 2},
+        telemetry=[(n * 500 * MS, "nvml", HOSTILE, "gpu_power_w", 70.0) for n in range(6)],
+        name=HOSTILE,
+        labels=dict.fromkeys(("precision", "accelerator", "device", "model", HOSTILE), HOSTILE),
+        hardware={HOSTILE: HOSTILE},
+        transport=HOSTILE,
+        telemetry_notes=[HOSTILE],
+        findings=[finding],
+        baselines=[pool],
+        models=[f.ModelFacts(name=MODEL, platform=HOSTILE, config={HOSTILE: HOSTILE})],
+    )
+    (folder.path / "scenario.yaml").write_text(f"name: </pre>{HOSTILE}\n", encoding="utf-8")
+    return with_facts(folder, targets=[target])
+
+
+def with_facts(folder, **changes):
+    facts = folder.facts.model_copy(update=changes)
+    (folder.path / "facts.json").write_text(facts.model_dump_json(), encoding="utf-8")
+    return type(folder).open(folder.path)
