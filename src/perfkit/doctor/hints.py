@@ -10,12 +10,14 @@ from perfkit.doctor.patterns import Values
 from perfkit.doctor.releases import find_release
 from perfkit.verify.collisions import parse_byte_size_error
 
-_PLATFORM_BACKENDS = {
+PLATFORM_BACKENDS = {
     "tensorrt_plan": "tensorrt",
     "onnxruntime_onnx": "onnxruntime",
     "pytorch_libtorch": "pytorch",
     "tensorflow_savedmodel": "tensorflow",
     "tensorflow_graphdef": "tensorflow",
+    "torch_aoti": "pytorch",
+    "ensemble": "ensemble",
 }
 _LIBSTDCXX_FOR = {"GLIBCXX_3.4.30": 12, "GLIBCXX_3.4.32": 13}
 _MORE_THAN_ANY_GPU = 1 << 42
@@ -33,8 +35,8 @@ def with_hints(cause: str, values: Values, line: str) -> Values:
 
 
 def backend_hint(backend: str) -> str:
-    if backend in _PLATFORM_BACKENDS:
-        return f"That is a platform's name; the backend is '{_PLATFORM_BACKENDS[backend]}'."
+    if backend in PLATFORM_BACKENDS:
+        return f"That is a platform's name; the backend is '{PLATFORM_BACKENDS[backend]}'."
     return "NVIDIA's images do not include Paddle." if backend == "paddle" else ""
 
 

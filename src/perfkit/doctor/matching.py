@@ -22,7 +22,8 @@ def matches_in(entry: Entry) -> list[Match]:
     squashed = squash(window)
     found = [match for rule in all_rules() if (match := _first_match(rule, window, squashed))]
     own = [match for match in found if match.start < len(entry.text)]
-    if entry.alarm == "error" and entry.is_stamped and all(m.rule.role == "fact" for m in own):
+    goes_on = entry.is_stamped or entry.text.endswith(":")
+    if entry.alarm == "error" and goes_on and all(m.rule.role == "fact" for m in own):
         # The message goes on over further lines, as a traceback does.
         own += [m for m in found if m.rule.role == "failure" and not m.rule.follows]
     if entry.alarm != "error":
@@ -39,9 +40,9 @@ def decisive(matches: Sequence[Match], is_known: Callable[[str, Values], bool]) 
     kept: list[Match] = []
     for match in matches:
         rule = match.rule
-        if rule.role == "fact" or (rule.when and not is_known(rule.when, match.values)):
+        if rule.role == "fact" or not all(is_known(fact, match.values) for fact in rule.when):
             continue
-        if rule.unless and is_known(rule.unless, match.values):
+        if any(is_known(fact, match.values) for fact in rule.unless):
             continue
         if not any(_covers(earlier, match) for earlier in kept):
             kept.append(match)

@@ -17,7 +17,7 @@ from functools import cached_property
 Values = dict[str, str]
 
 _QUOTES = "'\"`\u2018\u2019\u201c\u201d"
-_PART = re.compile(r"(\{\w+(?::\w+)?\}|\{[^{}]*\|[^{}]*\}|\.\.\.)")
+_PART = re.compile(r"(\{\w+(?::\w+)?\}|\{[^{}]*[|=][^{}]*\}|\.\.\.)")
 _VALUE_FORMS = {
     "word": rf"[^\s{_QUOTES},]{{1,300}}",
     "quoted": rf"[^\n{_QUOTES}]{{0,300}}",
@@ -98,7 +98,7 @@ def _literal(text: str) -> str:
 def _variable(part: str, is_quoted: bool, is_last: bool) -> str:
     if part == "...":
         return r"[\s\S]{0,400}?"
-    if "|" in part:
+    if "|" in part or "=" in part:
         name, choices = re.findall(r"^\{(?:(\w+)=)?(.*)\}$", part)[0]
         group = f"?P<{name}>" if name else "?:"
         return f"({group}{'|'.join(map(_literal, choices.split('|')))})"

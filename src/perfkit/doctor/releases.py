@@ -10,12 +10,14 @@ from perfkit.errors import InputError
 
 Version = tuple[int, ...]
 
-# The newest IR version and ai.onnx opset of each ONNX Runtime, from its compatibility table.
-_ONNX_LIMITS = {
+# The newest IR version and ai.onnx opset of each ONNX Runtime. From 1.15 on, as its own wheel
+# says when it refuses a model; before that, those of the onnx release that it was built with.
+_ONNX_LIMITS: dict[Version, tuple[int, int]] = {
     (1, 5): (7, 12), (1, 6): (7, 13), (1, 7): (7, 13), (1, 8): (7, 14), (1, 9): (8, 15),
     (1, 10): (8, 15), (1, 11): (8, 16), (1, 12): (8, 17), (1, 13): (8, 17), (1, 14): (8, 18),
     (1, 15): (9, 19), (1, 16): (9, 19), (1, 17): (9, 20), (1, 18): (10, 21), (1, 19): (10, 21),
-    (1, 20): (10, 21), (1, 21): (10, 22), (1, 22): (10, 22), (1, 23): (11, 23),
+    (1, 20): (10, 21), (1, 21): (10, 22), (1, 22): (10, 22), (1, 23): (11, 23), (1, 24): (13, 25),
+    (1, 27): (13, 26), (1, 28): (13, 26),
 }  # fmt: skip
 
 

@@ -28,8 +28,8 @@ class Rule:
     fix: str = ""
     severity: Severity = "error"
     in_errors_only: bool = False
-    when: str = ""
-    unless: str = ""
+    when: tuple[str, ...] = ()
+    unless: tuple[str, ...] = ()
     explains: tuple[str, ...] = ()
     follows: Literal["", "error", "load-failure"] = ""
     example: str
@@ -51,7 +51,8 @@ def all_rules() -> tuple[Rule, ...]:
 def _rule(role: Role, entry: dict[str, Any]) -> Rule:
     for key in ("patterns", "details"):
         entry[key] = tuple(map(Pattern, entry.get(key, ())))
-    entry["explains"] = tuple(entry.get("explains", ()))
+    for key in ("when", "unless", "explains"):
+        entry[key] = tuple(entry.get(key, ()))
     return Rule(role=role, **entry)
 
 

@@ -20,7 +20,7 @@ _EXCEPTION = r"(?<![\w.])(?:[\w.]{1,80}\.)?\w{0,60}(?:Error|Exception)(?::\s|$)"
 _FAILED = re.compile(
     r"UNAVAILABLE: (?!unloaded)|\[StatusCode\.(?!OK)|had error:|[Ii]nfer failed:"
     r"|failed to load '|Poll failed for|terminate called|\bwhat\(\):|core dumped"
-    r"|Failed to (?:initialize Python stub|process the request)|\{\"error\": ?\"|Signal \(\d+\) rec"
+    r"|Failed to (?:(?:pre)?initialize Python stub|process the request)|\{\"error\": ?\"|Signal \(\d+\) rec"
 )
 # In a line with no stamp, these stand for a level.
 _UNSTAMPED_ERROR = re.compile(
@@ -59,6 +59,12 @@ class Entry:
     is_stamped: bool = False
     model: str = ""
     is_load_failure: bool = False
+
+    @property
+    def message(self) -> str:
+        """The text without its stamp."""
+        head = HEAD.search(self.text, 0, 400)
+        return self.text[head.end() :].strip() if head else self.text
 
 
 def entries_at(lines: Sequence[str], index: int) -> Iterator[Entry]:

@@ -1,0 +1,96 @@
+"""`perfkit doctor`: diagnoses files, this machine or a live server, and prints the findings."""
+
+import json
+import shutil
+import textwrap
+from collections import Counter
+from typing import Any
+
+import click
+
+from perfkit.doctor import diagnose
+from perfkit.errors import ExitCode
+from perfkit.findings import Finding
+from perfkit.textfiles import printable
+
+_COLOURS = {"error": "red", "warning": "yellow", "info": "cyan"}
+_INDENT = "  "
+
+
+@click.command("doctor")
+@click.argument("paths", nargs=-1, type=click.Path(allow_dash=True, readable=False))
+@click.option("--triton", metavar="RELEASE", help="The release to check against, such as 23.06.")
+@click.option("--target", metavar="URL", help="A live server: grpc://host:8001, http://host:8000.")
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
+def command(paths: tuple[str, ...], triton: str | None, target: str | None, as_json: bool) -> int:
+    """Find the cause of a failure, and its fix.
+
+    PATHS are logs (plain or gzip, - for stdin), model repositories, config.pbtxt files, ONNX
+    files or TensorRT plans. Logs are read together, so give the client's with the server's.
+    With no PATHS and no --target, this machine is checked.
+
+    Exits with 1 if an error was found.
+    """
+    findings = diagnose(*paths, triton=triton) if paths or target is None else []
+    if target is not None:
+        from perfkit.doctor.dispatch import worst_first
+        from perfkit.runner.probe import probe_server
+
+        findings = worst_first(findings + probe_server(target, triton))
+    if as_json:
+        click.echo(json.dumps({"findings": [each.to_dict() for each in findings]}, indent=2))
+    else:
+        for finding in findings:
+            _print(finding)
+        click.echo(_summary(findings))
+    has_error = any(finding.severity == "error" for finding in findings)
+    return ExitCode.FAILED if has_error else ExitCode.PASSED
+
+
+def _print(finding: Finding) -> None:
+    evidence = finding.evidence
+    is_note = finding.severity == "info"
+    label = ("harmless" if "text" in evidence else "note") if is_note else finding.severity
+    title = "" if finding.kind == "note" else finding.cause or finding.kind
+    count = f"({finding.count:,} lines)" if finding.count > 1 and "line" in evidence else ""
+    rest = "  ".join(filter(None, (title, _place(evidence), count)))
+    click.echo(
+        f"{click.style(label, fg=_COLOURS[finding.severity], bold=True)}  {_safe(rest)}".rstrip()
+    )
+    _paragraph(finding.message)
+    for line in evidence.get("lines") or filter(None, [evidence.get("text")]):
+        click.echo(click.style(f"{_INDENT}> {_safe(line)}", dim=True))
+    if finding.fix:
+        _paragraph(f"Fix: {finding.fix}")
+    if symptoms := evidence.get("symptoms"):
+        click.echo(f"{_INDENT}Goes with it:")
+        for symptom in symptoms:
+            line = f"{_place(symptom, evidence.get('file'))}: {symptom['text']}"
+            click.echo(click.style(f"{_INDENT * 2}{_safe(line)}", dim=True))
+    click.echo()
+
+
+def _place(evidence: dict[str, Any], current_file: str | None = None) -> str:
+    if current_file and evidence.get("file") == current_file:
+        return f"line {evidence['line']}"
+    return ":".join(str(evidence[key]) for key in ("file", "line", "column") if evidence.get(key))
+
+
+def _paragraph(text: str) -> None:
+    lines = textwrap.wrap(
+        _safe(text),
+        min(shutil.get_terminal_size((100, 0)).columns, 100) - len(_INDENT),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    click.echo(textwrap.indent("\n".join(lines), _INDENT))
+
+
+def _safe(text: str) -> str:
+    return printable(text).replace("\n", " ")
+
+
+def _summary(findings: list[Finding]) -> str:
+    counts = Counter(finding.severity for finding in findings if finding.severity != "info")
+    parts = [f"{count} {severity}{'s' * (count > 1)}" for severity, count in counts.items()]
+    return f"{', '.join(parts)}." if parts else "No problem found."

@@ -1,0 +1,23 @@
+"""Short ways to write the doctor's two usual findings."""
+
+from typing import Any
+
+from perfkit.findings import Finding, Severity
+
+
+def failure(
+    cause: str | None, message: str, fix: str, severity: Severity = "error", **evidence: Any
+) -> Finding:
+    """`cause` is None for a fault that is certain but has no id of its own."""
+    return Finding(
+        kind="known-failure",
+        severity=severity,
+        cause=cause,
+        message=message,
+        fix=fix,
+        evidence=evidence,
+    )
+
+
+def note(message: str, fix: str = "", severity: Severity = "info", **evidence: Any) -> Finding:
+    return Finding(kind="note", severity=severity, message=message, fix=fix, evidence=evidence)
