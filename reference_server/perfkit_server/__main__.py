@@ -2,14 +2,13 @@
 
 import asyncio
 import logging
-import os
 import re
 import sys
 from typing import NoReturn, TextIO
 
 from perfkit_server.errors import LoadError
 from perfkit_server.options import Options, parse
-from perfkit_server.process import Process, raise_open_file_limit
+from perfkit_server.process import Process, keep_freed_memory, raise_open_file_limit
 
 _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -21,7 +20,7 @@ def main() -> NoReturn:
         options = parse(sys.argv[1:])
         to_parent = process.follow_parent() if options.managed else None
         raise_open_file_limit()
-        os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # It would log each bad client.
+        keep_freed_memory()
         # The loop is never closed: that would wait for calls and threads that may be stuck.
         process.exit(_new_loop().run_until_complete(_serve(options, process, to_parent)))
     except LoadError as error:

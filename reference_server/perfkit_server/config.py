@@ -144,7 +144,7 @@ def _place_on_gpus(group: Any, available: Sequence[int]) -> None:
 
 def as_json(message: Any) -> dict[str, Any]:
     """A config as Triton's HTTP endpoint gives it: defaults shown, and 64-bit values as numbers."""
-    result = {}
+    result: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
         if field.has_presence and not message.HasField(field.name):

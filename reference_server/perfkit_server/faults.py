@@ -6,13 +6,11 @@ a payload sent alone gets the right answer. They strike at even intervals, not a
 a rate of 0.1% means once in every 1,000 requests. At a rate of 100% they strike lone requests too.
 """
 
-import contextlib
 import dataclasses
 import difflib
 import itertools
 import math
 import os
-import socket
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -50,8 +48,8 @@ class NoFault:
     def after_execution(self, responses: list[InferResponse]) -> None:
         """On the instance's thread; may change the responses."""
 
-    def drops_connection(self, peer: Callable[[], str]) -> bool:
-        """As a request arrives. `peer` gives the client's address, ending in :PORT."""
+    def drops_connection(self) -> bool:
+        """Asked as a request arrives."""
         return False
 
 
@@ -187,18 +185,8 @@ class _Crash(_Fault):
 class _DropConnection(_Fault):
     strikes_lone_clients = True
 
-    def drops_connection(self, peer: Callable[[], str]) -> bool:
-        if not self._strikes(arriving=1):
-            return False
-        import psutil
-
-        # gRPC has no call that drops a connection, so find it among this process's sockets.
-        port = int(peer().rpartition(":")[2])
-        for each in psutil.Process().net_connections("tcp"):
-            if each.raddr and each.raddr.port == port:
-                with contextlib.suppress(OSError), socket.socket(fileno=os.dup(each.fd)) as own:
-                    own.shutdown(socket.SHUT_RDWR)
-        return True
+    def drops_connection(self) -> bool:
+        return self._strikes(arriving=1)
 
 
 class _SwapRows(_Fault):

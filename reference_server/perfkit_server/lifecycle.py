@@ -3,19 +3,21 @@
 import asyncio
 import contextlib
 import dataclasses
+import errno
 import gc
 import ipaddress
 import json
 import signal
 import socket
 import time
+from collections.abc import Iterator
 from typing import TextIO
 
 from perfkit_server import devices, faults, models
 from perfkit_server.config import is_ensemble
 from perfkit_server.errors import LoadError
-from perfkit_server.frontends import grpc
-from perfkit_server.frontends.http import HttpFrontend, HttpListener, cannot_listen
+from perfkit_server.frontends.grpc import GrpcFrontend
+from perfkit_server.frontends.http import HttpFrontend
 from perfkit_server.frontends.metrics import MetricsFrontend
 from perfkit_server.loading import Loader
 from perfkit_server.log import logger
@@ -26,6 +28,10 @@ from perfkit_server.repository import Repository
 from perfkit_server.server import Server
 from perfkit_server.shared_memory import SharedMemory
 from perfkit_server.threads import in_thread
+from perfkit_server.transport.http1 import Http1Connection
+from perfkit_server.transport.http2 import Http2Connection
+from perfkit_server.transport.limits import Limits
+from perfkit_server.transport.listener import Listener
 
 _FLUSH_S = 1.0  # For the last replies to reach their clients.
 _SERVICE_NAMES = {
@@ -45,16 +51,13 @@ class Lifecycle:
             asyncio.get_running_loop(), MemoryBudget(options.max_queue_mb << 20), self._fault
         )
         path = options.model_repository or process.temporary_folder()
-        max_request_bytes = options.max_request_mb << 20
+        self._limits = Limits(options.max_request_mb << 20, options.max_queue_mb << 20)
         self._server = Server(
             Repository(path.expanduser().absolute(), loader),
-            SharedMemory(max_request_bytes),
-            max_request_bytes,
-            loader.budget.limit_bytes,
+            SharedMemory(self._limits.request_bytes),
         )
-        self._http = HttpListener(HttpFrontend(self._server).handle)
-        self._metrics = HttpListener(MetricsFrontend(self._server).handle)
-        self._grpc = grpc.create(self._server)
+        self._host = _resolve(options.host)
+        self._listeners: dict[str, Listener] = {}
         self._stop = asyncio.Event()
         self._hurry = False
         self._exit_code = 0
@@ -73,8 +76,7 @@ class Lifecycle:
         finally:
             starting.cancel()
             await self._server.repository.close()
-        if self._server.started:
-            await asyncio.gather(self._http.stop(_FLUSH_S), self._grpc.stop(_FLUSH_S))
+        await asyncio.gather(*(each.stop(_FLUSH_S) for each in self._listeners.values()))
         return self._exit_code
 
     def _listen_for_stop(self) -> None:
@@ -96,7 +98,7 @@ class Lifecycle:
 
     async def _start(self) -> None:
         options, repository = self._options, self._server.repository
-        addresses = await self._bind()  # First, so that a busy port shows before a long load.
+        self._bind()  # First, so that a busy port shows before a long load.
         names = options.model
         if options.model_repository is None:
             settings = dict(options.model_option)
@@ -105,27 +107,43 @@ class Lifecycle:
         await repository.load_at_start(names)
         # What exists by now lives for good; the collector need not walk it again and again.
         gc.freeze()
-        await asyncio.gather(self._grpc.start(), self._http.start(), self._metrics.start())
+        for service, listener in self._listeners.items():
+            with self._explaining_port_errors(service):
+                await listener.start()
         self._server.started = True
-        self._announce(addresses)
+        self._announce()
 
-    async def _bind(self) -> dict[str, str]:
-        options = self._options
-        host = _resolve(options.host)
-        prefix = f"[{host}]" if ":" in host else host
-        http = await self._http.bind(host, options.http_port, "--http-port")
-        metrics = await self._metrics.bind(host, options.metrics_port, "--metrics-port")
+    def _bind(self) -> None:
+        server, limits = self._server, self._limits
+        http, grpc, metrics = HttpFrontend(server), GrpcFrontend(server), MetricsFrontend(server)
+        for service, connect in (
+            ("http", lambda: Http1Connection(limits, http.handle)),
+            ("grpc", lambda: Http2Connection(limits, grpc.on_stream)),
+            ("metrics", lambda: Http1Connection(limits, metrics.handle)),
+        ):
+            with self._explaining_port_errors(service) as port:
+                self._listeners[service] = Listener(self._host, port, connect)
+        if not ipaddress.ip_address(self._host).is_loopback:
+            logger.warning(
+                "anyone who can reach %s can use this server: it has no login", self._host
+            )
+
+    @contextlib.contextmanager
+    def _explaining_port_errors(self, service: str) -> Iterator[int]:
+        port: int = getattr(self._options, f"{service}_port")
         try:
-            grpc_port = self._grpc.add_insecure_port(f"{prefix}:{options.grpc_port}")
-        except RuntimeError as error:
-            reason = "address already in use, or not allowed"
-            raise cannot_listen(host, options.grpc_port, "--grpc-port", reason) from error
-        if not ipaddress.ip_address(host).is_loopback:
-            logger.warning("anyone who can reach %s can use this server: it has no login", host)
-        ports = {"http": http, "grpc": grpc_port, "metrics": metrics}
-        return {service: f"{prefix}:{port}" for service, port in ports.items()}
+            yield port
+        except OSError as error:
+            fix = f"Choose another with --{service}-port, or 0 for any free port."
+            if error.errno == errno.EADDRNOTAVAIL:
+                fix = "Give --host an address of this machine."
+            raise LoadError(
+                f"cannot listen on {self._host} port {port} ({error.strerror}). {fix}"
+            ) from error
 
-    def _announce(self, addresses: dict[str, str]) -> None:
+    def _announce(self) -> None:
+        host = f"[{self._host}]" if ":" in self._host else self._host
+        addresses = {service: f"{host}:{each.port}" for service, each in self._listeners.items()}
         loaded = self._server.repository.models()
         for model in loaded:
             where = "its steps" if is_ensemble(model.config) else devices.describe([model])

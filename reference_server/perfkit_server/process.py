@@ -1,6 +1,7 @@
 """The server as a process: its parent, its children, its temporary files and its way out."""
 
 import contextlib
+import ctypes
 import os
 import shutil
 import signal
@@ -14,6 +15,7 @@ from typing import NoReturn, TextIO
 
 _ORPHAN_GRACE_S = 3.0  # How long an orderly stop may take once the parent has gone.
 _WANTED_OPEN_FILES = 65536
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Process:
@@ -32,7 +34,7 @@ class Process:
         signal.signal(signal.SIGTERM, lambda *_: self.exit(0))
 
     def follow_parent(self) -> TextIO:
-        """Exits once stdin closes. Returns the real stdout, which a model's `print` cannot reach."""
+        """Exits once stdin closes. Returns the real stdout, which no model can print to."""
         from_parent, to_parent = os.dup(0), os.fdopen(os.dup(1), "w")
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
@@ -69,6 +71,13 @@ def _kill_children() -> None:
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             child.kill()
+
+
+def keep_freed_memory() -> None:
+    """Or glibc returns each large tensor to the kernel, and the next one pays in page faults."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def raise_open_file_limit() -> None:

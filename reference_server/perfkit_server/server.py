@@ -1,8 +1,7 @@
 """What the server offers, whichever protocol asks for it."""
 
-import asyncio
 import importlib.metadata
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +9,13 @@ from google.protobuf import json_format
 
 from perfkit_server import cuda
 from perfkit_server.errors import ServerError, Status
-from perfkit_server.inference import InferRequest, InferResponse
+from perfkit_server.inference import InferRequest
 from perfkit_server.model import Model
 from perfkit_server.pbtxt import empty_config
 from perfkit_server.repository import Repository
+from perfkit_server.scheduling.job import Deliver, Job
 from perfkit_server.shared_memory import SharedMemory
+from perfkit_server.transport.listener import Connection
 
 _EXTENSIONS = (
     "classification",
@@ -45,8 +46,6 @@ def parse_version(text: str) -> int:
 class Server:
     repository: Repository
     shared_memory: SharedMemory
-    max_request_bytes: int
-    max_queue_bytes: int
     started: bool = False
     stopping: bool = False
 
@@ -88,27 +87,17 @@ class Server:
             ]
         }
 
-    def admit(self, model: Model, request: InferRequest, peer: Callable[[], str]) -> None:
-        """Raises unless a client's request may go to its model."""
-        continues_sequence = request.sequence_id and not request.sequence_start
-        if self.stopping and not continues_sequence:
+    def submit(
+        self, model: Model, request: InferRequest, deliver: Deliver, client: Connection
+    ) -> Job:
+        """For a client's request. While the server drains, only open sequences may go on."""
+        if self.stopping and (request.sequence_start or not request.sequence_id):
             raise ServerError("Server is stopping", Status.UNAVAILABLE)
-        if model.fault.drops_connection(peer):
+        if model.fault.drops_connection():
+            client.transport.abort()
+        if client.transport.is_closing():
             raise ServerError("Connection closed", Status.UNAVAILABLE)
-
-    async def infer(self, model: Model, request: InferRequest) -> InferResponse:
-        """The answer of a model that is not decoupled. Cancelling the task cancels the request."""
-        answered: asyncio.Future[InferResponse] = asyncio.get_running_loop().create_future()
-        job = model.submit(request, lambda r: None if answered.done() else answered.set_result(r))
-        try:
-            response = await answered
-        except asyncio.CancelledError:
-            model.cancel(job)
-            raise
-        if response.error:
-            # A new one: a batch shares its error, and each raise would add to the traceback.
-            raise ServerError(response.error.message, response.error.status)
-        return response
+        return model.submit(request, deliver)
 
     async def load(self, name: str, parameters: Mapping[str, object]) -> None:
         config = None

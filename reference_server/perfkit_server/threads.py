@@ -1,12 +1,20 @@
-"""Blocking work, off the event loop."""
+"""Work that the event loop does not wait for."""
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import TypeVar
 
 T = TypeVar("T")
+
+_TASKS: set[asyncio.Task[None]] = set()  # The loop itself holds a task only weakly.
+
+
+def in_background(work: Coroutine[object, object, None]) -> None:
+    task = asyncio.create_task(work)
+    _TASKS.add(task)
+    task.add_done_callback(_TASKS.discard)
 
 
 async def in_thread(work: Callable[..., T], *arguments: object) -> T:

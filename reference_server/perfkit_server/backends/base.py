@@ -37,7 +37,7 @@ class ModelSource:
 
     @property
     def folder(self) -> Path:
-        return self.repository / self.config.name
+        return self.repository / str(self.config.name)
 
     @property
     def version_folder(self) -> Path:

@@ -11,18 +11,10 @@ from perfkit_server.inference import InferRequest, Parameter
 from perfkit_server.model import Model
 from perfkit_server.shared_memory import SharedMemory, Slice
 from perfkit_server.tensors import Buffer, Tensor, join_strings
+from perfkit_server.transport.limits import too_large
 
 MAX_TENSORS = 4096  # Inputs, outputs or parameters in one request.
 MAX_RANK = 32
-MAX_MESSAGE_CHARS = 4000  # An error quotes the client, and gRPC limits a status to 8 kB.
-
-
-def too_large(limit_bytes: int) -> ServerError:
-    return ServerError(
-        f"the request is larger than {limit_bytes} bytes. "
-        "Send less, or start the server with a higher --max-request-mb.",
-        Status.RESOURCE_EXHAUSTED,
-    )
 
 
 def check_count(what: str, count: int) -> None:
@@ -176,23 +168,11 @@ def classify(tensor: Tensor, classes: int, batched: bool, labels: Sequence[str])
     rows = tensor.to_numpy().reshape(math.prod(batch_shape), width)
     is_float = "F" in tensor.datatype
     elements = []
-    for row in rows.astype(np.float64) if is_float else rows:
+    rows = rows.astype(np.float64) if is_float else rows
+    for row in rows:
         # Both reverse the order and keep ties in place; negating would overflow an integer.
         for index in np.argsort(-row if is_float else ~row, kind="stable")[:classes].tolist():
             value = f"{row[index]:f}" if is_float else str(row[index])
             label = labels[index] if index < len(labels) else ""
             elements.append(f"{value}:{index}:{label}" if label else f"{value}:{index}")
     return Tensor(tensor.name, "BYTES", (*batch_shape, min(classes, width)), join_strings(elements))
-
-
-def as_server_error(error: Exception) -> ServerError:
-    """Any failure as something fit to send: of bounded length, and valid UTF-8."""
-    if not isinstance(error, ServerError):
-        error = ServerError(f"{type(error).__name__}: {error}", Status.INTERNAL)
-    encoded = error.message.encode(errors="backslashreplace")
-    # gRPC spends three bytes on each that is not plain ASCII.
-    is_plain = error.message.isascii() and error.message.isprintable() and b"%" not in encoded
-    limit = MAX_MESSAGE_CHARS if is_plain else MAX_MESSAGE_CHARS // 2
-    if len(encoded) > limit:
-        encoded = encoded[: limit // 2] + b" ... " + encoded[-limit // 2 :]
-    return ServerError(encoded.decode(errors="ignore"), error.status)

@@ -1,109 +1,133 @@
 """The gRPC front end: Triton's GRPCInferenceService, and the standard health check."""
 
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-import grpc
-from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
-from perfkit_server.errors import ServerError, Status
+from perfkit_server.errors import ServerError, Status, as_server_error
 from perfkit_server.frontends import grpc_codec
-from perfkit_server.frontends.exchange import as_server_error
+from perfkit_server.frontends.exchange import Exchange
 from perfkit_server.frontends.grpc_stream import InferenceStream
-from perfkit_server.model import MAX_REQUESTS_IN_FLIGHT
+from perfkit_server.inference import InferResponse
 from perfkit_server.server import Server
+from perfkit_server.tensors import Buffer
+from perfkit_server.threads import in_background
+from perfkit_server.transport.grpc_call import GrpcCall, Method
+from perfkit_server.transport.http2 import Http2Connection, Stream
+from perfkit_server.transport.http2_frames import Headers
 
-_SERVICE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
+_SERVICE = "/inference.GRPCInferenceService/"
 # HealthCheckResponse with its one field set to SERVING or NOT_SERVING.
 _HEALTH_REPLIES = {True: b"\x08\x01", False: b"\x08\x02"}
 
 Fields = dict[str, Any]
 
 
-def create(server: Server) -> Any:
-    """A grpc.aio.Server with no port yet."""
-    listener = grpc.aio.server(
-        options=[
-            ("grpc.max_receive_message_length", min(server.max_request_bytes, 2**31 - 1)),
-            ("grpc.max_send_message_length", -1),
-            ("grpc.so_reuseport", 0),  # Or a second server would silently share the port.
-            # gRPC cancels calls at random once 1,000 wait for Python; the model's limit is clearer.
-            ("grpc.server.max_pending_requests", MAX_REQUESTS_IN_FLIGHT),
-            ("grpc.server.max_pending_requests_hard_limit", 2 * MAX_REQUESTS_IN_FLIGHT),
-        ]
-    )
-    handlers = {
-        name: grpc.unary_unary_rpc_method_handler(functools.partial(_control, server, name, call))
-        for name, call in _CONTROL_CALLS.items()
-    }
-    handlers["ModelInfer"] = grpc.unary_unary_rpc_method_handler(functools.partial(_infer, server))
-    handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(
-        functools.partial(_stream_infer, server)
-    )
-    health = {"Check": grpc.unary_unary_rpc_method_handler(functools.partial(_health, server))}
-    listener.add_generic_rpc_handlers(
-        [
-            grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers),
-            grpc.method_handlers_generic_handler("grpc.health.v1.Health", health),
-        ]
-    )
-    return listener
+class GrpcFrontend:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        methods: dict[str, Callable[[Server, GrpcCall], Method]] = {
+            _SERVICE + "ModelInfer": _Inference,
+            _SERVICE + "ModelStreamInfer": InferenceStream,
+            "/grpc.health.v1.Health/Check": _HealthCheck,
+        }
+        methods |= {_SERVICE + name: functools.partial(_Control, name) for name in _CONTROL_CALLS}
+        self._methods = {path.encode(): method for path, method in methods.items()}
+
+    def on_stream(self, connection: Http2Connection, stream: Stream, headers: Headers) -> None:
+        GrpcCall(connection, stream, headers).start(self._find_method)
+
+    def _find_method(self, call: GrpcCall) -> Method:
+        path = call.headers.get(b":path", b"")
+        if path not in self._methods:
+            raise ServerError(f"no method {path.decode('latin-1')}", Status.UNIMPLEMENTED)
+        return self._methods[path](self._server, call)
 
 
-def _parse(message_type: Any, data: bytes) -> Any:
-    try:
-        return message_type.FromString(data)
-    except DecodeError:
-        raise ServerError(f"the message is not a valid {message_type.DESCRIPTOR.name}") from None
+class _Unary:
+    def __init__(self, server: Server, call: GrpcCall) -> None:
+        self._server, self._call = server, call
+        self._has_message = False
+
+    def _answer(self, message: Buffer) -> None:
+        raise NotImplementedError
+
+    def on_message(self, message: Buffer) -> None:
+        """At once: a message that waited for the end of its stream would count towards no limit."""
+        if self._has_message:
+            raise ServerError("this method takes one message, not several", Status.INTERNAL)
+        self._has_message = True
+        try:
+            self._answer(message)
+        except Exception as error:
+            self._call.finish(as_server_error(error))
+
+    def on_end(self) -> None:
+        if not self._has_message:
+            raise ServerError("the call has no message", Status.INTERNAL)
+
+    def on_cancel(self) -> None:
+        pass
+
+    def _reply(self, message: list[Buffer]) -> None:
+        self._call.send(message)
+        self._call.finish()
 
 
-def _set_error(context: Any, failure: Exception) -> bytes:
-    error = as_server_error(failure)
-    context.set_code(grpc.StatusCode[error.status.name])
-    context.set_details(error.message)
-    return b""
+class _Inference(_Unary):
+    _cancel: Callable[[], None] | None = None
 
-
-async def _infer(server: Server, data: bytes, context: Any) -> bytes:
-    try:
-        exchange = grpc_codec.read_request(server, _parse(service_pb2.ModelInferRequest, data))
-        if exchange.model.decoupled:
+    def _answer(self, message: Buffer) -> None:
+        exchange = grpc_codec.read_request(self._server, *grpc_codec.parse_request(message))
+        model = exchange.model
+        if model.decoupled:
             raise ServerError(
                 "ModelInfer RPC doesn't support models with decoupled transaction policy",
                 Status.UNIMPLEMENTED,
             )
-        server.admit(exchange.model, exchange.request, context.peer)
-        response = await server.infer(exchange.model, exchange.request)
-        return grpc_codec.write_response(exchange, response)
-    except Exception as error:
-        return _set_error(context, error)
+        deliver = functools.partial(self._on_response, exchange)
+        job = self._server.submit(model, exchange.request, deliver, self._call.connection)
+        self._cancel = functools.partial(model.cancel, job)
+
+    def on_cancel(self) -> None:
+        if self._cancel:
+            self._cancel()
+
+    def _on_response(self, exchange: Exchange, response: InferResponse) -> None:
+        if response.error:
+            self._call.finish(response.error.fit_to_send())
+        elif self._call.is_open:
+            try:
+                self._reply(grpc_codec.write_response(exchange, response))
+            except Exception as error:
+                self._call.finish(as_server_error(error))
 
 
-async def _stream_infer(server: Server, stream: AsyncIterator[bytes], context: Any) -> None:
-    ends_on_error = ("triton_grpc_error", "true") in map(tuple, context.invocation_metadata())
-    messages = (_parse(service_pb2.ModelInferRequest, data) async for data in stream)
-    try:
-        await InferenceStream(server, context.peer, ends_on_error).run(messages, context.write)
-    except Exception as error:
-        _set_error(context, error)
+class _HealthCheck(_Unary):
+    def _answer(self, message: Buffer) -> None:
+        self._reply([_HEALTH_REPLIES[self._server.ready]])
 
 
-async def _health(server: Server, data: bytes, context: Any) -> bytes:
-    return _HEALTH_REPLIES[server.ready]
+class _Control(_Unary):
+    def __init__(self, name: str, server: Server, call: GrpcCall) -> None:
+        super().__init__(server, call)
+        self._name = name
 
+    def _answer(self, message: Buffer) -> None:
+        request = grpc_codec.parse(getattr(service_pb2, f"{self._name}Request"), message)
+        in_background(self._run(request))
 
-async def _control(
-    server: Server, name: str, call: Callable[[Server, Any], Any], data: bytes, context: Any
-) -> bytes:
-    try:
-        fields = call(server, _parse(getattr(service_pb2, f"{name}Request"), data))
-        if isinstance(fields, Awaitable):
-            fields = await fields
-        return bytes(getattr(service_pb2, f"{name}Response")(**fields or {}).SerializeToString())
-    except Exception as error:
-        return _set_error(context, error)
+    async def _run(self, request: Any) -> None:
+        try:
+            fields = _CONTROL_CALLS[self._name](self._server, request)
+            if isinstance(fields, Awaitable):
+                fields = await fields
+            response = getattr(service_pb2, f"{self._name}Response")(**fields or {})
+            self._reply([response.SerializeToString()])
+        except Exception as error:
+            self._call.finish(as_server_error(error))
 
 
 def _regions(server: Server, kind: str, name: str) -> Fields:

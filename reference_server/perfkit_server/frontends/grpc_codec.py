@@ -1,13 +1,14 @@
 """KServe v2's gRPC inference messages, to and from the server's own types."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from perfkit_server.errors import ServerError
-from perfkit_server.frontends.exchange import Exchange, check_count, checked_shape
+from perfkit_server.frontends.exchange import MAX_TENSORS, Exchange, check_count, checked_shape
 from perfkit_server.inference import InferRequest, InferResponse, Parameter
 from perfkit_server.server import Server, parse_version
 from perfkit_server.tensors import NUMPY_TYPES, Buffer, Tensor, join_strings
@@ -23,9 +24,12 @@ _CONTENTS_FIELD = {
     "BYTES": "bytes_contents",
 }
 _PARAMETER_FIELD = {bool: "bool_param", int: "int64_param", float: "double_param"}
-# Protobuf's tags for two length-delimited fields, which are written here to save copying tensors.
-_RAW_OUTPUT_CONTENTS_TAG = bytes([6 << 3 | 2])
-_INFER_RESPONSE_TAG = bytes([2 << 3 | 2])
+# Protobuf's tags for the fields that are read and written here, to save copying tensors.
+_LENGTH_DELIMITED = 2
+_RAW_INPUT_CONTENTS_TAG = 7 << 3 | _LENGTH_DELIMITED
+_RAW_OUTPUT_CONTENTS_TAG = bytes([6 << 3 | _LENGTH_DELIMITED])
+_INFER_RESPONSE_TAG = bytes([2 << 3 | _LENGTH_DELIMITED])
+_COPY_UP_TO_BYTES = 16 << 10
 
 
 def plain_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,12 +45,50 @@ def plain_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def read_request(server: Server, message: Any) -> Exchange:
+def parse(message_type: Any, data: Buffer) -> Any:
+    try:
+        return message_type.FromString(bytes(data))
+    except DecodeError:
+        raise ServerError(f"the message is not a valid {message_type.DESCRIPTOR.name}") from None
+
+
+def parse_request(data: Buffer) -> tuple[Any, Sequence[Buffer]]:
+    """A ModelInferRequest and its raw inputs. Large ones stay in `data`, saving two copies."""
+    if len(data) > _COPY_UP_TO_BYTES and (split := _split_raw_inputs(memoryview(data))):
+        return parse(service_pb2.ModelInferRequest, split[0]), split[1]
+    message = parse(service_pb2.ModelInferRequest, data)
+    return message, message.raw_input_contents
+
+
+def _split_raw_inputs(data: memoryview) -> tuple[bytes, list[Buffer]] | None:
+    """None for anything unusual, which protobuf then accepts or refuses."""
+    rest: list[Buffer] = []
+    raw: list[Buffer] = []
+    start = 0
+    while start < len(data) and len(rest) + len(raw) < 4 * MAX_TENSORS:
+        tag, length, offset = data[start], 0, start + 1
+        for shift, byte in enumerate(data[offset : offset + 5]):
+            length, offset = length | (byte & 0x7F) << 7 * shift, offset + 1
+            if byte < 0x80:
+                break
+        else:
+            return None
+        if tag & 0x87 != _LENGTH_DELIMITED or offset + length > len(data):
+            return None
+        if tag == _RAW_INPUT_CONTENTS_TAG:
+            raw.append(data[offset : offset + length])
+        else:
+            rest.append(data[start : offset + length])
+        start = offset + length
+    return (b"".join(rest), raw) if start == len(data) else None
+
+
+def read_request(server: Server, message: Any, raw: Sequence[Buffer]) -> Exchange:
     version = parse_version(message.model_version)
     request = InferRequest(message.model_name, {}, version=version, id=message.id)
     model = server.repository.find(request.model, version)
     exchange = Exchange(model, request, server.shared_memory)
-    inputs, outputs, raw = message.inputs, message.outputs, message.raw_input_contents
+    inputs, outputs = message.inputs, message.outputs
     check_count("tensors", len(inputs) + len(outputs))
     if message.parameters:
         exchange.set_parameters(plain_parameters(message.parameters))
@@ -84,23 +126,23 @@ def _typed_contents(entry: Any) -> Buffer:
         raise ServerError(f"input '{entry.name}' does not fit {entry.datatype}: {error}") from None
 
 
-def write_response(exchange: Exchange, response: InferResponse) -> bytes:
-    return b"".join(_response_parts(exchange, response, response.parameters))
+def write_response(exchange: Exchange, response: InferResponse) -> list[Buffer]:
+    return _response_parts(exchange, response, response.parameters)
 
 
-def write_stream_response(exchange: Exchange, response: InferResponse) -> bytes:
+def write_stream_response(exchange: Exchange, response: InferResponse) -> list[Buffer]:
     parameters = response.parameters | {"triton_final_response": response.final}
     parts = _response_parts(exchange, response, parameters)
-    return b"".join([_INFER_RESPONSE_TAG, _varint(sum(map(len, parts))), *parts])
+    return [_INFER_RESPONSE_TAG + _varint(sum(map(len, parts))), *parts]
 
 
-def write_stream_error(request_id: str, error: ServerError, final: bool | None) -> bytes:
+def write_stream_error(request_id: str, error: ServerError, final: bool | None) -> list[Buffer]:
     """As in Triton, `final` is None for a request that no model accepted."""
     message = service_pb2.ModelStreamInferResponse(error_message=error.message or "unknown error")
     message.infer_response.id = request_id
     if final is not None:
         message.infer_response.parameters["triton_final_response"].bool_param = final
-    return bytes(message.SerializeToString())
+    return [message.SerializeToString()]
 
 
 def _response_parts(
@@ -118,7 +160,7 @@ def _response_parts(
         tensor, target = exchange.finish_output(output)
         message.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
         data = b"" if target else tensor.data
-        parts += [_RAW_OUTPUT_CONTENTS_TAG, _varint(len(data)), data]
+        parts += [_RAW_OUTPUT_CONTENTS_TAG + _varint(len(data)), data]
     return [message.SerializeToString(), *parts]
 
 

@@ -16,6 +16,14 @@ MAX_JSON_BYTES = 32 << 20
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _TYPE_NAMES = {str: "a string", list: "an array", dict: "an object", int: "an integer"}
+# What JSON may hold for each kind of NumPy type.
+_JSON_TYPES: dict[str, set[type]] = {
+    "O": {str},
+    "b": {bool},
+    "i": {int},
+    "u": {int},
+    "f": {int, float},
+}
 
 
 def to_json(value: object) -> bytes:
@@ -169,9 +177,8 @@ def _from_values(name: str, datatype: str, shape: tuple[int, ...], values: list[
     if len(values) != math.prod(shape):
         raise ServerError("Unable to parse 'data': Shape does not match true shape of 'data' field")
     dtype = NUMPY_TYPES[datatype]
-    allowed = {"O": {str}, "b": {bool}, "f": {int, float}}.get(dtype.kind, {int})
     try:
-        if not types <= allowed:
+        if not types <= _JSON_TYPES[dtype.kind]:
             raise ValueError("a value has another type")
         if datatype == "BYTES":
             return join_strings(values)

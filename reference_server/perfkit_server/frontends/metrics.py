@@ -1,15 +1,15 @@
-"""Triton's Prometheus metrics. Written by hand: prometheus_client would add `_total` to counters."""
+"""Triton's Prometheus metrics, written here as prometheus_client adds `_total` to counters."""
 
 import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from aiohttp import web
-
+from perfkit_server.errors import ServerError, Status, as_server_error
 from perfkit_server.model import Model
 from perfkit_server.server import Server
-from perfkit_server.threads import in_thread
+from perfkit_server.threads import in_background, in_thread
+from perfkit_server.transport.http1 import HttpRequest
 
 Labels = dict[str, str]
 Sample = tuple[Labels, float]
@@ -59,12 +59,22 @@ class MetricsFrontend:
         self._gpus: dict[str, Any] | None = None  # By UUID, found at the first scrape.
         self._cpu_s = (0.0, 0.0)  # Idle and total, at the last scrape.
 
-    async def handle(self, request: web.BaseRequest) -> web.Response:
-        if request.path.rstrip("/") != "/metrics":
-            return web.Response(status=404, text="Not Found")
-        lines = await in_thread(lambda: [*self._host_lines(), *self._gpu_lines()])  # NVML blocks.
+    def handle(self, http: HttpRequest) -> None:
+        if http.path.rstrip("/") == "/metrics":
+            in_background(self._reply(http))
+        else:
+            http.reply_error(ServerError("Not Found", Status.NOT_FOUND))
+
+    async def _reply(self, http: HttpRequest) -> None:
+        try:
+            # NVML can block.
+            lines = await in_thread(lambda: [*self._host_lines(), *self._gpu_lines()])
+        except Exception as error:
+            http.reply_error(as_server_error(error))
+            return
         lines[:0] = _model_lines(self._server.repository.models())
-        return web.Response(text="".join(f"{line}\n" for line in lines))
+        text = "".join(f"{line}\n" for line in lines).encode(errors="replace")
+        http.reply(200, b"Content-Type: text/plain; charset=utf-8\r\n", [text])
 
     def _host_lines(self) -> Iterator[str]:
         import psutil

@@ -56,6 +56,6 @@ def command(**flags: Any) -> int:
             arguments += [
                 f"{flag}={each}" for each in ([value] if isinstance(value, str) else value)
             ]
-    if sys.platform == "win32":  # It has no exec that keeps the process's identity.
-        return subprocess.call(arguments)
-    os.execv(sys.executable, arguments)
+    if sys.platform != "win32":  # Windows has no exec that keeps the process's identity.
+        os.execv(sys.executable, arguments)
+    return subprocess.call(arguments)

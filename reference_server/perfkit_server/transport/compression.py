@@ -3,8 +3,8 @@
 import zlib
 
 from perfkit_server.errors import ServerError, Status
-from perfkit_server.frontends.exchange import too_large
 from perfkit_server.tensors import Buffer
+from perfkit_server.transport.limits import too_large
 
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 

@@ -1,0 +1,114 @@
+"""The reference server's throughput beside real Triton's, on the same Python echo model.
+
+perf_analyzer sends the load, and each server's own statistics count it. The servers take turns,
+so that both meet the same noise, and each figure is the median of its rounds.
+"""
+
+import argparse
+import contextlib
+import itertools
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from testbed import reference, triton
+from testbed.peers import perf_analyzer_command
+
+ECHO = """
+    import triton_python_backend_utils as pb_utils
+
+    class TritonPythonModel:
+        def execute(self, requests):
+            arrays = [pb_utils.get_input_tensor_by_name(r, "x").as_numpy() for r in requests]
+            return [pb_utils.InferenceResponse([pb_utils.Tensor("y", each)]) for each in arrays]
+"""
+CONFIG = """
+    max_batch_size: 16
+    input { name: "x" data_type: TYPE_FP32 dims: [-1] }
+    output { name: "y" data_type: TYPE_FP32 dims: [-1] }
+    instance_group { kind: KIND_CPU }
+"""
+MODELS = {"unbatched": CONFIG, "batched": CONFIG + "dynamic_batching {}"}
+# The tensor's label, its elements, the requests in flight, and the ratio to reach.
+SIZES = [("64 B", 16, 16, 0.5), ("600 kB", 150_000, 4, 1.0)]
+
+
+def cpu_s(server):
+    root = psutil.Process(server.process.pid)
+    return sum(sum(each.cpu_times()[:2]) for each in [root, *root.children(recursive=True)])
+
+
+def answered(server, model):
+    return server.statistics(model)["inference_stats"]["success"]["count"]
+
+
+@contextlib.contextmanager
+def load(server, protocol, model, elements, in_flight):
+    """Yields once requests are flowing."""
+    before = answered(server, model)
+    arguments = ["-m", model, "-i", protocol, "-u", server.address(protocol)]
+    arguments += ["--shape", f"x:{elements}", "--concurrency-range", str(in_flight)]
+    arguments += ["--measurement-interval", "60000", "--max-trials", "1"]
+    with subprocess.Popen(
+        [*perf_analyzer_command(), *arguments], stdout=subprocess.DEVNULL
+    ) as client:
+        try:
+            while answered(server, model) < before + 10 * in_flight:
+                if client.poll() is not None:
+                    raise RuntimeError(f"perf_analyzer exited with {client.returncode}")
+                time.sleep(0.05)
+            yield
+        finally:
+            client.kill()
+
+
+def measure(server, protocol, model, elements, in_flight, seconds):
+    """Requests a second, and the server's CPU microseconds for each."""
+    with load(server, protocol, model, elements, in_flight):
+        count, spent_s, start_s = answered(server, model), cpu_s(server), time.monotonic()
+        time.sleep(seconds)
+        count = answered(server, model) - count
+        return count / (time.monotonic() - start_s), (cpu_s(server) - spent_s) / count * 1e6
+
+
+def main():
+    flags = argparse.ArgumentParser(description=__doc__)
+    flags.add_argument("--quick", action="store_true", help="one short round of each case")
+    rounds, seconds = (1, 1.0) if flags.parse_args().quick else (3, 3.0)
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        repository = Path(folder, "models")
+        for name, config in MODELS.items():
+            triton.write_model(repository, name, config, ECHO)
+        servers = [
+            stack.enter_context(triton.serve(repository)),
+            stack.enter_context(reference.serve("--model-repository", repository)),
+        ]
+        print(f"{servers[1].device}, {psutil.cpu_count()} cores shared with the client\n")
+        print(
+            "| Tensor | Protocol | Model | Triton, req/s | Reference, req/s | Ratio | Target ",
+            end="",
+        )
+        print("| Triton CPU, µs/req | Reference CPU, µs/req |\n" + "|---" * 9 + "|")
+        cases = itertools.product(SIZES, ("http", "grpc"), MODELS)
+        for (label, elements, in_flight, target), protocol, model in cases:
+            results = [
+                [measure(each, protocol, model, elements, in_flight, seconds) for each in servers]
+                for _ in range(rounds)
+            ]
+            (theirs, their_us), (ours, our_us) = (
+                map(statistics.median, zip(*side, strict=True))
+                for side in zip(*results, strict=True)
+            )
+            print(
+                f"| {label} | {protocol} | {model} | {theirs:,.0f} | {ours:,.0f} "
+                f"| {ours / theirs:.2f} | {target} | {their_us:,.0f} | {our_us:,.0f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
