@@ -23,6 +23,27 @@ def onnx_model(text, **weights):
     return helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
 
 
+def parameters(**values):
+    """Model parameters, as config.pbtxt text."""
+    return "".join(
+        f' parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}'
+        for key, value in values.items()
+    )
+
+
+def accelerators(device, **sections):
+    """An `optimization` block, with the parameters of each named `cpu` or `gpu` accelerator."""
+    text = ""
+    for name, values in sections.items():
+        pairs = " ".join(f'parameters {{ key: "{k}" value: "{v}" }}' for k, v in values.items())
+        text += f'{device}_execution_accelerator {{ name: "{name}" {pairs} }} '
+    return f" optimization {{ execution_accelerators {{ {text}}} }}"
+
+
+def accelerator(name, device="gpu", **values):
+    return accelerators(device, **{name: values})
+
+
 def model_source(repository, backend, files, config="", call_model=None, **more):
     """`files` maps names in the version folder to their bytes or text."""
     for name, content in files.items():

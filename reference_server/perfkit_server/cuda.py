@@ -93,7 +93,8 @@ def free_pinned(address: int) -> None:
 
 def host_view(address: int, byte_size: int) -> NDArray[np.uint8]:
     """Host memory as an array. It does not keep that memory alive."""
-    return np.frombuffer((ctypes.c_ubyte * byte_size).from_address(address), np.uint8)
+    memory: Any = (ctypes.c_ubyte * byte_size).from_address(address)
+    return np.frombuffer(memory, np.uint8)
 
 
 def create_stream() -> int:

@@ -88,11 +88,7 @@ class _Model(LoadedModel):
 
     def create_instance(self, spec: InstanceSpec) -> TensorInstance:
         settings.refuse_placement(spec, ("CPU", "GPU"))
-        if self._options.needs_gpu and not settings.asks_for_gpu(self._config):
-            raise LoadError(
-                "gpu_execution_accelerator would do nothing, as every instance is KIND_CPU. "
-                "Remove one or the other."
-            )
+        settings.refuse_idle_gpu_accelerator(self._config)
         providers = self._options.providers(spec)
         session = _open_session(self._file, self._options, providers)
         provider = providers[0][0]

@@ -40,7 +40,7 @@ def device_label(spec: InstanceSpec) -> str:
 
 
 def asks_for_gpu(config: ModelConfig) -> bool:
-    return any(group.kind == group.KIND_GPU or group.gpus for group in config.instance_group)
+    return any(group.kind == group.KIND_GPU for group in config.instance_group)
 
 
 def refuse_placement(spec: InstanceSpec, kinds: Collection[str], profiles: bool = False) -> None:
@@ -68,14 +68,26 @@ def accelerators(
     return found
 
 
+def refuse_idle_gpu_accelerator(config: ModelConfig) -> None:
+    """Call it once the instance groups are complete."""
+    named = config.optimization.execution_accelerators.gpu_execution_accelerator
+    if named and not asks_for_gpu(config):
+        raise LoadError(
+            "gpu_execution_accelerator would do nothing, as every instance is KIND_CPU. "
+            "Remove one or the other."
+        )
+
+
 def refuse_other_optimization(config: ModelConfig, supported: Collection[str]) -> None:
     refuse_other_fields(config.optimization, [*supported, *PINNED_MEMORY], "optimization")
 
 
-def refuse_other_keys(values: Mapping[str, str], supported: Collection[str], where: str) -> None:
+def refuse_other_keys(
+    values: Mapping[str, str], supported: Collection[str], where: str, noun: str = "parameter"
+) -> None:
     for key in sorted(values):
         if key not in supported:
-            raise LoadError(f"{where} parameter '{key}' is not supported. {_hint(key, supported)}")
+            raise LoadError(f"{where} {noun} '{key}' is not supported. {_hint(key, supported)}")
 
 
 def integer(values: Mapping[str, str], key: str, default: int = 0) -> int:

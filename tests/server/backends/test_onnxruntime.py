@@ -12,22 +12,12 @@ from perfkit_server.backends import onnxruntime_options as options
 from perfkit_server.backends.base import InstanceSpec
 from perfkit_server.errors import LoadError, ServerError, Status
 from perfkit_server.tensors import NUMPY_TYPES
-from testbed.backends import arrays_of, model_source, onnx_model, running
+from testbed.backends import accelerator, arrays_of, model_source, onnx_model, parameters, running
 
 W = np.arange(6, dtype=np.float32).reshape(3, 2)
 LINEAR = onnx_model("g (float[N,3] x) => (float[N,2] y) { y = MatMul(x, w) }", w=W)
 X = np.arange(12, dtype=np.float32).reshape(4, 3)
 GPU_GROUP = "instance_group { kind: KIND_GPU }"
-
-
-def accelerator(name, device="gpu", **parameters):
-    entries = " ".join(f'parameters {{ key: "{k}" value: "{v}" }}' for k, v in parameters.items())
-    inner = f'{device}_execution_accelerator {{ name: "{name}" {entries} }}'
-    return f"optimization {{ execution_accelerators {{ {inner} }} }}"
-
-
-def parameter(key, value):
-    return f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}'
 
 
 @pytest.fixture
@@ -123,7 +113,7 @@ def test_a_failed_run_is_an_error_and_the_next_one_works(source):
 def test_threads_sleep_between_runs(source):
     big = np.ones((512, 512), np.float32)
     text = "g (float[N,512] x) => (float[N,512] y) { y = MatMul(x, w) }"
-    config = "max_batch_size: 512 " + parameter("intra_op_thread_count", 2)
+    config = "max_batch_size: 512 " + parameters(intra_op_thread_count=2)
     with running(source(config, onnx_model(text, w=big))) as model:
         model.infer(x=big)
         before_s = time.process_time()
@@ -134,10 +124,10 @@ def test_threads_sleep_between_runs(source):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (parameter("intra_op_threads", 1), "'intra_op_threads' is not supported"),
-        (parameter("intra_op_thread_count", "two"), "intra_op_thread_count is 'two'"),
-        (parameter("intra_op_thread_count", 10**12), "at most 1024"),
-        (parameter("cudnn_conv_algo_search", 3), "Use one of: 0, 1, 2"),
+        (parameters(intra_op_threads=1), "'intra_op_threads' is not supported"),
+        (parameters(intra_op_thread_count="two"), "intra_op_thread_count is 'two'"),
+        (parameters(intra_op_thread_count=10**12), "at most 1024"),
+        (parameters(cudnn_conv_algo_search=3), "Use one of: 0, 1, 2"),
         ("optimization { cuda { graphs: true } }", "optimization.cuda is not supported"),
         ("optimization { graph { level: 7 } }", "level is 7"),
         (accelerator("openvino", "cpu"), "'openvino' is not supported"),
@@ -209,7 +199,7 @@ def test_a_gpu_accelerator_on_cpu_instances_is_refused(source, monkeypatch):
 
 def test_tritons_settings_become_provider_options(source):
     config = accelerator("tensorrt", precision_mode="fp16", trt_engine_cache_enable=1)
-    read = options.read_options(source(config + parameter("cudnn_conv_algo_search", 1)))
+    read = options.read_options(source(config + parameters(cudnn_conv_algo_search=1)))
     assert read.providers(InstanceSpec("m", "GPU", 1)) == [
         (
             options.TENSORRT,
