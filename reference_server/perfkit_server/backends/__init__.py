@@ -13,7 +13,7 @@ MODULES = {
     "onnxruntime": "onnxruntime",
     "tensorrt": "tensorrt.backend",
     "python": "python.backend",
-    "paddle": "paddle",
+    "paddle": "paddle.backend",
 }
 # For a config with no `backend`: what its `platform`, or else a file in its version folder, means.
 PLATFORMS = {"onnxruntime_onnx": "onnxruntime", "tensorrt_plan": "tensorrt"}

@@ -135,7 +135,7 @@ class ModelProcess:
         if code < 0:
             how = f"was ended by signal {-code} ({signal.strsignal(-code)})"
         name = self._source.config.name
-        return ServerError(f"the process of Python model '{name}' {how}", Status.INTERNAL)
+        return ServerError(f"the process of model '{name}' {how}", Status.INTERNAL)
 
     def _fail_open(self, error: ServerError) -> None:
         for key in list(self._open):
