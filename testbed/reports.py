@@ -21,7 +21,7 @@ def failing_run(path):
     return write_run(path, [stage], thresholds=limits)
 
 
-def batch_sweep(path, sizes=(1, 2, 4, 8, 16, 32), **facts):
+def batch_sweep(path, sizes=(1, 2, 4, 8, 16), **facts):
     stages = [
         Stage(concurrency=1, batch_size=size, latency_ms=3 + 0.6 * size, spread=0.05)
         for size in sizes

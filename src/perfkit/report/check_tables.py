@@ -18,7 +18,9 @@ def threshold_table(summary: Summary) -> Table:
     rows = [
         row(
             each.name,
-            spelling.in_unit(each.value, each.unit),
+            "not met"
+            if each.value is None and each.result == "failed"
+            else spelling.in_unit(each.value, each.unit),
             Cell(each.result, TONES[each.result]),
         )
         for each in summary.thresholds
@@ -30,14 +32,15 @@ def threshold_table(summary: Summary) -> Table:
 
 def check_table(summary: Summary) -> Table:
     rows = []
+    skipped: dict[str, list[str]] = {}
     for check in summary.checks:
         warned = check.result == "passed" and check.warnings
         result = Cell("warning", "warn") if warned else Cell(check.result, TONES[check.result])
-        reason = check.message if check.result == "not checked" else ""
-        rows.append(row(check.title, result, check.kind, Cell(reason, "quiet")))
-    return Table(
-        "Checks", words("Check", "Result", "Kind", "Why not"), rows
-    ).without_empty_columns()
+        rows.append(row(check.title, result, Cell(check.kind, "quiet")))
+        if check.result == "not checked":
+            skipped.setdefault(check.message, []).append(check.kind)
+    notes = [f"Not checked: {', '.join(kinds)}. {why}" for why, kinds in skipped.items()]
+    return Table("What was checked", words("Check", "Result", "Kind of finding"), rows, notes)
 
 
 def probe_table(summary: Summary) -> Table:

@@ -1,11 +1,12 @@
 """Shows a comparison of two sets of runs: in the terminal, as Markdown and as HTML."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from perfkit.analysis.comparison import ComparedRun, Comparison, MetricComparison
+from perfkit.analysis.comparison import Comparison, MetricComparison
 from perfkit.report import markdown, names, spelling
 from perfkit.report.console import Page
 from perfkit.report.html import render
@@ -17,8 +18,8 @@ from perfkit.units import counted
 
 _TITLES = {
     "requests_per_s": "Requests/s",
-    "inferences_per_s": "Inferences/s",
-    "error_rate": "Failed",
+    "capacity": "Capacity (req/s)",
+    "error_rate": "Error rate",
     "mean": "Avg (ms)",
 }
 
@@ -86,22 +87,18 @@ def comparison_html(comparison: Comparison) -> str:
         comparison=comparison,
         subject=_subject(comparison),
         stages=[(_metric_table(each), _forest(each, comparison.margin)) for each in stages],
-        run_tables=[*(_values_table(comparison, each) for each in stages), _run_table(comparison)],
+        run_tables=[*map(_values_table, stages), _run_table(comparison)],
     )
 
 
 def _subject(comparison: Comparison) -> str:
-    base, new = (len(_used(side)) for side in (comparison.base, comparison.new))
+    base, new = (sum(run.used for run in side) for side in (comparison.base, comparison.new))
     text = f"{counted(base, 'base run')} and {counted(new, 'new run')}"
     text += ", in pairs" if comparison.paired else ""
     text += f"; a margin of {spelling.percent(comparison.margin)}"
     if comparison.limit is not None:
         text += f" and a plain limit of {spelling.percent(comparison.limit)}"
     return f"{text}."
-
-
-def _used(runs: Sequence[ComparedRun]) -> list[ComparedRun]:
-    return [run for run in runs if run.used]
 
 
 def _by_stage(comparison: Comparison) -> list[list[MetricComparison]]:
@@ -116,7 +113,8 @@ def _title(metric: MetricComparison) -> str:
 
 
 def _stage_title(metrics: Sequence[MetricComparison]) -> str:
-    return f"Stage {metrics[0].stage}: {metrics[0].stage_label}"
+    first = metrics[0]
+    return "Capacity" if first.metric == "capacity" else f"Stage {first.stage}: {first.stage_label}"
 
 
 def _value(metric: MetricComparison, value: float | None) -> str:
@@ -165,13 +163,18 @@ def _metric_table(metrics: Sequence[MetricComparison]) -> Table:
     return Table(_stage_title(metrics), columns, rows, notes).without_empty_columns()
 
 
-def _values_table(comparison: Comparison, metrics: Sequence[MetricComparison]) -> Table:
-    rows = []
-    for side, runs in (("base", comparison.base), ("new", comparison.new)):
-        columns = [each.base_values if side == "base" else each.new_values for each in metrics]
-        for run, values in zip(_used(runs), zip(*columns, strict=False), strict=False):
-            rows.append(row(side, run.name, *map(_value, metrics, values)))
-    return Table(_stage_title(metrics), words("Side", "Run") + numbers(*map(_title, metrics)), rows)
+def _values_table(metrics: Sequence[MetricComparison]) -> Table:
+    """Each run's own figures. Where the runs are pairs, the same number marks a pair."""
+    sides = {
+        "base": zip(*(metric.base_values for metric in metrics), strict=True),
+        "new": zip(*(metric.new_values for metric in metrics), strict=True),
+    }
+    rows = [
+        row(f"{side} {place}", *map(_value, metrics, values))
+        for side, runs in sides.items()
+        for place, values in enumerate(runs, 1)
+    ]
+    return Table(_stage_title(metrics), words("Run") + numbers(*map(_title, metrics)), rows)
 
 
 def _run_table(comparison: Comparison) -> Table:
@@ -192,20 +195,22 @@ def _run_table(comparison: Comparison) -> Table:
 
 
 def _forest(metrics: Sequence[MetricComparison], margin: float) -> _Forest:
-    """Relative changes on one scale, turned so that worse is always to the right."""
+    """Ratios on one log scale, as they were tested, turned so that worse is always to the right."""
     spans = []
     for metric in metrics:
-        if metric.unit != "share" and metric.change is not None:
+        if metric.unit != "share" and metric.change is not None and metric.change > -1:
             sign = -1 if metric.higher_is_better else 1
             ends = (metric.interval.low, metric.change, metric.interval.high)
-            spans.append((metric, sorted(sign * (metric.change if e is None else e) for e in ends)))
-    reach = [-margin, 2 * margin, 0.01, *(end for _, ends in spans for end in ends)]
+            changes = (metric.change if end is None else max(end, -0.999) for end in ends)
+            spans.append((metric, sorted(sign * math.log1p(change) for change in changes)))
+    allowed = math.log1p(margin)
+    reach = [-allowed, 2 * allowed, 0.01, *(end for _, ends in spans for end in ends)]
 
-    def place(change: float) -> float:
-        return round(2 + 96 * (change - min(reach)) / (max(reach) - min(reach)), 2)
+    def place(worsening: float) -> float:
+        return round(2 + 96 * (worsening - min(reach)) / (max(reach) - min(reach)), 2)
 
     bars = [
         _Bar(_title(metric), _change(metric, metric.change), _tone(metric), *map(place, ends))
         for metric, ends in spans
     ]
-    return _Forest(place(0), place(margin), bars)
+    return _Forest(place(0), place(allowed), bars)

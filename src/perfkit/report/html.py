@@ -21,6 +21,7 @@ from perfkit.version import __version__
 
 # These keep the page small whatever a scenario or a server holds.
 _MOST_FINDINGS = 60
+_MOST_NOTEBOOK_ROWS = 60
 _MOST_EVIDENCE = 20
 _LONGEST_EVIDENCE = 1500
 _LISTING_CHARACTERS = 300_000
@@ -34,7 +35,7 @@ def run_html(summary: Summary, folder: RunFolder, plots: RunPlots) -> str:
         summary=summary,
         plots=plots,
         subject=[part for part in subject if part],
-        capacity=overview.capacity_sentence(summary.capacity) if summary.capacity else "",
+        capacity=overview.capacity_sentence(summary.capacity),
         worries=_worries(summary),
         tiles=overview.tiles(summary),
         tiles_caption=overview.tiles_caption(summary),
@@ -55,15 +56,25 @@ def run_html(summary: Summary, folder: RunFolder, plots: RunPlots) -> str:
             server_tables.cost_table(summary),
             check_tables.cold_start_table(facts),
         ],
-        not_measured=[
-            *server_tables.telemetry_notes(summary, facts),
-            *server_tables.unavailable(facts),
-        ],
+        not_measured=server_tables.not_measured(summary, facts),
         check_tables=[check_tables.threshold_table(summary), check_tables.check_table(summary)],
         value_check=check_tables.value_check_sentences(facts),
         worker_table=load_tables.worker_table(summary, facts),
         provenance=provenance(facts),
         listings=_listings(folder.scenario_text(), facts),
+    )
+
+
+def notebook_html(summary: Summary, facts: RunFacts) -> str:
+    """A fragment, for a Run that is the value of a notebook's cell."""
+    tables = load_tables.latency_tables(summary)
+    tables += [sweep.table() for sweep in batch_sweeps(summary, facts)]
+    return render(
+        "notebook.html",
+        summary=summary,
+        capacity=overview.capacity_sentence(summary.capacity),
+        tables=[table.first(_MOST_NOTEBOOK_ROWS) for table in tables],
+        findings=summary.findings[:_MOST_FINDINGS],
     )
 
 

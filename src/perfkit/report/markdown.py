@@ -7,6 +7,7 @@ from perfkit.analysis.summary import Summary
 from perfkit.findings import Finding
 from perfkit.report import check_tables, load_tables, overview, server_tables, spelling
 from perfkit.report.batch_table import batch_sweeps
+from perfkit.report.remarks import remarks
 from perfkit.report.table import Cell, Table, filled
 from perfkit.store.facts import RunFacts
 from perfkit.textfiles import printable
@@ -15,21 +16,22 @@ from perfkit.textfiles import printable
 _MOST_ROWS = 200
 _MOST_ITEMS = 50
 _LONGEST_TEXT = 2000
-# Markup; what GitHub would turn into a link, a mention or an emoji; and the start of a list.
+# Markup; what GitHub would turn into a link or a formula; and the start of a list.
 _ACTIVE = re.compile(
-    r"[\\`*\[\]<>|#&~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=](?=\s|[-+=])",
+    r"[\\`*\[\]<>|#&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=[^\s\d])|(?<=www)\.|^[-+=](?=\s|[-+=])",
     re.IGNORECASE,
 )
+_TOUCHING_BACKTICK = re.compile("`(?=`)")
 _NUMBERED = re.compile(r"^(\d+)([.)]\s)")
 
 
 def run_markdown(summary: Summary, facts: RunFacts) -> str:
+    started = spelling.moment(facts.started_at)
     blocks = [
         f"## {summary.verdict.upper()}: {escaped(summary.name)}",
         prose(summary.reason),
-        prose(overview.capacity_sentence(summary.capacity)) if summary.capacity else "",
-        escaped(f"{overview.subject(facts)}; {spelling.moment(facts.started_at)}; ")
-        + f" seed {facts.seed}",
+        prose(overview.capacity_sentence(summary.capacity)),
+        escaped(f"{overview.subject(facts)}; {started}; seed {facts.seed}"),
     ]
     if summary.findings:
         blocks += ["### Findings", _list(map(_finding, summary.findings))]
@@ -42,14 +44,7 @@ def run_markdown(summary: Summary, facts: RunFacts) -> str:
     )
     if len(facts.workers) > 1:
         tables += filled(load_tables.worker_table(summary, facts))
-    remarks = [
-        *server_tables.explanations(summary),
-        check_tables.cold_start_sentence(facts),
-        *check_tables.value_check_sentences(facts),
-        *server_tables.unavailable(facts),
-        *server_tables.telemetry_notes(summary, facts),
-    ]
-    blocks += [*map(table_markdown, tables), "### Notes", bullets(remarks)]
+    blocks += [*map(table_markdown, tables), "### Notes", bullets(remarks(summary, facts))]
     return document(blocks)
 
 
@@ -80,7 +75,7 @@ def escaped(text: str) -> str:
 
 def prose(text: str) -> str:
     """Like `escaped`, but what stands between backticks stays code."""
-    pieces = spelling.code_spans(_flat(text).replace("``", "` `"))
+    pieces = spelling.code_spans(_TOUCHING_BACKTICK.sub("` ", _flat(text)))
     return "".join(f"`{piece}`" if is_code else _inert(piece) for piece, is_code in pieces)
 
 

@@ -109,7 +109,9 @@ def tiles_caption(summary: Summary) -> str:
     return caption
 
 
-def capacity_sentence(capacity: CapacityFacts) -> str:
+def capacity_sentence(capacity: CapacityFacts | None) -> str:
+    if capacity is None:
+        return ""
     passed, failed = map(spelling.number, (capacity.highest_pass, capacity.lowest_fail))
     if capacity.highest_pass is None and capacity.lowest_fail is None:
         found = "Capacity is unknown: no probe gave an answer."

@@ -64,7 +64,7 @@ def gpu_table(summary: Summary) -> Table:
         for stage in summary.stages
         for gpu in stage.gpus
     ]
-    titles = ("Busy", "Peak memory", "Power", "Clock", "Peak heat")
+    titles = ("Busy", "Peak memory", "Power", "Clock", "Hottest")
     columns = words("Stage", "Device") + numbers(*titles) + words("Throttled by")
     return Table("GPUs", columns, rows).without_empty_columns()
 
@@ -92,19 +92,14 @@ def cost_table(summary: Summary) -> Table:
     return Table("Resources", words("Stage") + numbers(*titles), rows).without_empty_columns()
 
 
-def telemetry_notes(summary: Summary, facts: RunFacts) -> list[str]:
-    """What was not sampled. The lack of a GPU is always said."""
+def not_measured(summary: Summary, facts: RunFacts) -> list[str]:
+    """What was not sampled, and what the server did not offer. The lack of a GPU is always said."""
     notes = list(facts.telemetry_notes)
     sampled = any(stage.gpus for stage in summary.stages)
     if not sampled and not any("gpu" in note.lower() for note in notes):
         notes.insert(0, "No GPU was sampled in the measured time, so there are no GPU figures.")
-    return notes
-
-
-def unavailable(facts: RunFacts) -> list[str]:
-    several = len(facts.targets) > 1
-    return [
-        f"{target.url}: {sentence}" if several else sentence
+    return notes + [
+        f"{target.url}: {sentence}" if len(facts.targets) > 1 else sentence
         for target in facts.targets
         for sentence in target.unavailable
     ]

@@ -20,9 +20,10 @@ def decimals_for(values: Iterable[float | None]) -> int:
 def number(value: float | None, decimals: int | None = None) -> str:
     if value is None:
         return MISSING
-    text = f"{value:,.{decimals_for([value]) if decimals is None else decimals}f}"
-    rounded_away = value != 0 and not text.strip("-0.")
-    return f"{value:.1g}" if rounded_away else text
+    decimals = decimals_for([value]) if decimals is None else decimals
+    if 0 < value < 0.5 * 10**-decimals:
+        return f"<{10**-decimals:.{decimals}f}"
+    return f"{value:,.{decimals}f}"
 
 
 def amount(value: float | None, unit: str) -> str:

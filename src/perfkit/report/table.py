@@ -46,7 +46,7 @@ class Table:
     def first(self, most_rows: int) -> "Table":
         if len(self.rows) <= most_rows:
             return self
-        note = f"{len(self.rows) - most_rows:,} more rows are in the JSON file beside this report."
+        note = f"{len(self.rows) - most_rows:,} more rows are in the JSON summary."
         return replace(self, rows=self.rows[:most_rows], notes=[*self.notes, note])
 
 

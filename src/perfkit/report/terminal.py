@@ -9,6 +9,7 @@ from perfkit.report import check_tables, load_tables, overview, server_tables
 from perfkit.report.batch_table import batch_sweeps
 from perfkit.report.console import Page
 from perfkit.report.names import REPORT
+from perfkit.report.remarks import remarks
 from perfkit.report.spelling import clipped
 from perfkit.report.table import Table, filled
 from perfkit.store.facts import RunFacts
@@ -24,12 +25,12 @@ def print_summary(summary: Summary, folder: RunFolder, file: TextIO | None = Non
     for table in _tables(summary, facts):
         page.table(table)
     page.gap()
-    for sentence in filter(None, _remarks(summary, facts)):
+    for sentence in remarks(summary, facts):
         page.paragraph(sentence, lead="-")
     _add_findings(page, summary.findings)
     page.gap()
-    if summary.capacity:
-        page.paragraph(overview.capacity_sentence(summary.capacity))
+    if capacity := overview.capacity_sentence(summary.capacity):
+        page.paragraph(capacity)
     reason = clipped(summary.reason, _LONGEST_MESSAGE)
     page.paragraph(reason, f"{summary.verdict.upper()}:", overview.TONES[summary.verdict])
     page.line(f"Report: {folder.path / REPORT}")
@@ -53,16 +54,6 @@ def _tables(summary: Summary, facts: RunFacts) -> list[Table]:
     if summary.capacity:
         return filled(*tables, check_tables.probe_table(summary))
     return filled(*tables, check_tables.threshold_table(summary))
-
-
-def _remarks(summary: Summary, facts: RunFacts) -> list[str]:
-    return [
-        *server_tables.explanations(summary),
-        check_tables.cold_start_sentence(facts),
-        *check_tables.value_check_sentences(facts),
-        *server_tables.unavailable(facts),
-        *server_tables.telemetry_notes(summary, facts),
-    ]
 
 
 def _add_findings(page: Page, findings: Sequence[Finding]) -> None:

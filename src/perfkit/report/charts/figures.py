@@ -11,7 +11,7 @@ from perfkit.report.charts.model import COLOURS, Chart, Plot, Series, Stacks
 from perfkit.report.charts.scales import scales_of
 from perfkit.textfiles import printable
 
-_FORMATS = {"line": "-", "dashed": "--", "joined-dots": "o-", "dots": "o", "marks": "x"}
+_FORMATS = {"line": "-", "joined-dots": "o-", "dots": "o", "marks": "x"}
 
 
 class NotebookFigure(Figure):

@@ -20,7 +20,7 @@ COLOURS = {
 }
 HUES = tuple(COLOURS)[:7]
 
-Style = Literal["line", "dashed", "joined-dots", "dots", "marks", "bars"]
+Style = Literal["line", "joined-dots", "dots", "marks", "bars"]
 
 
 @dataclass(frozen=True)

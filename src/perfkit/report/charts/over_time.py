@@ -12,14 +12,14 @@ from perfkit.analysis.records import Records
 from perfkit.analysis.series import Timeline, timeline
 from perfkit.analysis.summary import Summary
 from perfkit.report.charts.latency import latency_axis
-from perfkit.report.charts.model import HUES, Axis, Chart, Series, Style
+from perfkit.report.charts.model import HUES, Axis, Chart, Series
 from perfkit.telemetry.names import Metric, Source
 from perfkit.tensors import Array
 from perfkit.units import NS_PER_S
 
 _POINTS = 300  # Across the whole run: about one for every three pixels.
 _FEWEST_POINTS = 24
-_REQUESTS_A_POINT = 40
+_REQUESTS_A_POINT = 100
 _MOST_DEVICES = 16
 
 # Name, title, unit, what the stored value is multiplied by, and the metric.
@@ -69,12 +69,11 @@ def _joined(
     label: str,
     colour: str,
     values: Callable[[Timeline], Array],
-    style: Style = "line",
 ) -> Series:
     """Stage after stage, with a gap between each two."""
     x = [time_s for line in lines for time_s in (*line.time_s.tolist(), math.nan)]
     y = [value for line in lines for value in (*values(line).tolist(), math.nan)]
-    return Series(label, x, y, colour, style)
+    return Series(label, x, y, colour)
 
 
 def _latency(lines: Sequence[Timeline], axis: Axis) -> Chart:
@@ -95,7 +94,7 @@ def _latency(lines: Sequence[Timeline], axis: Axis) -> Chart:
 def _throughput(lines: Sequence[Timeline], axis: Axis, open_loop: bool) -> Chart:
     series = [_joined(lines, "correct answers", "green", lambda line: line.correct_per_s)]
     if open_loop:
-        series.append(_joined(lines, "offered", "ink", lambda line: line.offered_per_s, "dashed"))
+        series.insert(0, _joined(lines, "offered", "grey", lambda line: line.offered_per_s))
     if any(line.failures.any() for line in lines):
         series.append(_joined(lines, "failures", "red", lambda line: line.failures / line.bin_s))
     note = "Shaded time is warm-up or cool-down: it is checked, but not counted in the figures."

@@ -34,7 +34,9 @@ def scale_of(axis: Axis, values: Iterable[float]) -> Scale:
     """A linear scale starts at zero, so that it never magnifies a small change."""
     shown = [value for value in values if math.isfinite(value) and (value > 0 or not axis.log)]
     low, high = axis.span or (min(shown, default=1.0), max(shown, default=1.0))
-    steps = _log_steps(low, high) if axis.log else _linear_steps(min(low, 0), high)
+    # Ticks beyond a fixed span are dropped, so such an axis can try more of them.
+    intervals = _MOST_TICKS + 1 if axis.span else _MOST_TICKS - 1
+    steps = _log_steps(low, high) if axis.log else _linear_steps(min(low, 0), high, intervals)
     if axis.span is None or low == high:
         low, high = steps[0], steps[-1]
     ticks = axis.ticks or [(step, tick_label(step)) for step in steps]
@@ -48,14 +50,10 @@ def tick_label(value: float) -> str:
     return f"{value / 1e3:g}k" if abs(value) >= 1e4 else f"{value:,g}"
 
 
-def _linear_steps(low: float, high: float) -> list[float]:
+def _linear_steps(low: float, high: float, intervals: int) -> list[float]:
     reach = (high - low) or 1.0
-    decade = 10.0 ** math.floor(math.log10(reach / (_MOST_TICKS - 1)))
-    step = next(
-        factor * decade
-        for factor in (1, 2, 5, 10, 20)
-        if factor * decade * (_MOST_TICKS - 1) >= reach
-    )
+    decade = 10.0 ** math.floor(math.log10(reach / intervals))
+    step = next(each * decade for each in (1, 2, 5, 10, 20) if each * decade * intervals >= reach)
     first, last = math.floor(low / step), math.ceil((low + reach) / step - 1e-9)
     return [index * step for index in range(first, last + 1)]
 

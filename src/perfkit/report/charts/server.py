@@ -14,6 +14,7 @@ _PARTS = (
     ("compute", "blue", "compute_ms"),
     ("rest of server", "pink", "server_other_ms"),
 )
+_UNSEEN_MS = 0.0005  # As the client's part is in a closed loop.
 _MOST_BARS = 100
 _MOST_MODELS = 6
 _MOST_TICKS = 9
@@ -22,16 +23,17 @@ _MOST_TICKS = 9
 def time_split(summary: Summary) -> Stacks | None:
     names = stage_names(summary.stages)
     splits = [(names[s.stage], s.time_split) for s in summary.stages if s.time_split][:_MOST_BARS]
-    if not splits:
+    parts = [part for part in _PARTS if any(getattr(s, part[2]) >= _UNSEEN_MS for _, s in splits)]
+    if not parts:
         return None
     return Stacks(
         "time_split",
         "Parts of the mean latency",
         "ms",
-        [(label, colour) for label, colour, _ in _PARTS],
-        [(name, [getattr(split, key) for _, _, key in _PARTS]) for name, split in splits],
-        note="Client is the wait before a request was sent. Network takes in the server's front "
-        "end: it is all the time that the server's statistics leave out.",
+        [(label, colour) for label, colour, _ in parts],
+        [(name, [getattr(split, key) for _, _, key in parts]) for name, split in splits],
+        note="Network takes in the server's front end: it is all the time that the server's "
+        "statistics leave out. Client, where there is any, is the wait before a request is sent.",
     )
 
 

@@ -1,0 +1,55 @@
+"""`perfkit compare`."""
+
+from pathlib import Path
+
+import click
+
+from perfkit.errors import InputError
+
+
+@click.command("compare")
+@click.argument("base", type=click.Path(path_type=Path))
+@click.argument("new", type=click.Path(path_type=Path))
+@click.option(
+    "--margin",
+    metavar="SHARE",
+    default="5%",
+    show_default=True,
+    help="The change for the worse that is tolerated.",
+)
+@click.option(
+    "--limit",
+    metavar="SHARE",
+    help="Also fail on any change worse than this, with no statistics. Works with one run a side.",
+)
+@click.option(
+    "--out",
+    metavar="DIR",
+    type=click.Path(path_type=Path),
+    help="Where to write comparison.html, .md and .json.  [default: a new folder in reports/]",
+)
+def command(base: Path, new: Path, margin: str, limit: str | None, out: Path | None) -> int:
+    """Say whether NEW is a regression from BASE.
+
+    Each is a run folder, or a folder of repeated runs from `perfkit run --repeat N`. Six runs a
+    side are advised; with one, only --limit can fail on speed.
+
+    \b
+    Exit codes: 0 pass or inconclusive; 1 regression; 2 bad input;
+    3 there was nothing to compare that can be trusted.
+    """
+    from perfkit.api import compare
+    from perfkit.report.comparison import print_comparison, write_comparison
+    from perfkit.store.writer import DEFAULT_PARENT, new_folder
+
+    comparison = compare(base, new, margin=margin, limit=limit)
+    try:
+        report = write_comparison(comparison, out or new_folder("comparison"))
+    except OSError as error:
+        print_comparison(comparison, None)
+        raise InputError(
+            f"cannot save the comparison in {out or DEFAULT_PARENT} ({error.strerror or error}). "
+            "Give --out a folder that you can write to."
+        ) from error
+    print_comparison(comparison, report)
+    return comparison.exit_code

@@ -1,0 +1,45 @@
+"""`perfkit report`."""
+
+from pathlib import Path
+
+import click
+
+from perfkit.errors import ExitCode, RunError
+from perfkit.textfiles import printable
+
+_NEWS = {
+    "recovered": "the run was killed; recovered the requests that it had stored.",
+    "running": "the run is still going; this report covers what it has stored so far.",
+}
+
+
+@click.command("report")
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path))
+def command(runs: tuple[Path, ...]) -> int:
+    """Render saved runs again, and recover any that was killed.
+
+    RUN is a run folder, or a folder of them. Its summary and reports are rewritten from its
+    records. The exit code is 0 once that is done, whatever the run's verdict.
+    """
+    from perfkit.report.files import write_reports
+    from perfkit.report.recovery import recover
+    from perfkit.report.saved_runs import find_runs
+    from perfkit.report.terminal import print_summary
+    from perfkit.store.folder import RunFolder
+
+    paths = [folder.path for path in runs for folder in find_runs(path)]
+    for place, path in enumerate(paths):
+        try:
+            if news := _NEWS.get(recover(path)):
+                click.echo(f"{printable(str(path))}: {news}", err=True)
+            folder = RunFolder.open(path)  # Again, since a live run may have ended meanwhile.
+            summary = write_reports(folder)
+        except OSError as error:
+            raise RunError(
+                f"cannot write the reports in {path} ({error.strerror or error}). Its records are "
+                "unharmed: copy the folder to where you can write, and render it there."
+            ) from error
+        if place:
+            click.echo()
+        print_summary(summary, folder)
+    return ExitCode.PASSED

@@ -1,0 +1,77 @@
+"""A run as tidy pandas frames: a row for each observation, and units in the column names."""
+
+from dataclasses import fields
+from typing import Any
+
+import pandas as pd
+
+from perfkit.analysis.summary import Counts, Figures, StageSummary, Summary
+from perfkit.findings import Finding
+from perfkit.store.folder import RunFolder
+from perfkit.units import NS_PER_MS, NS_PER_S
+
+_LATENCIES = ("mean", "p50", "p90", "p95", "p99", "p999", "max")
+_TIME_PARTS = ("client_ms", "network_ms", "queue_ms", "compute_ms", "server_other_ms")
+_LOAD = ("stage", "label", "concurrency", "rate", "batch_size")
+_RATES = ("error_rate", "requests_per_s", "inferences_per_s")
+_MEASURES = [*_RATES, *(f"{key}_ms" for key in _LATENCIES)]
+
+
+def requests_frame(folder: RunFolder) -> pd.DataFrame:
+    frame: pd.DataFrame = folder.requests().to_pandas()
+    frame = frame.sort_values("intended_ns", kind="stable", ignore_index=True)
+    frame["time_s"] = frame["intended_ns"] / NS_PER_S
+    # As in the report: a quick refusal or a timeout must not pass for a latency.
+    taken_ms = (frame["done_ns"] - frame["intended_ns"]) / NS_PER_MS
+    frame["latency_ms"] = taken_ms.where(frame["outcome"] == "ok")
+    return frame
+
+
+def telemetry_frame(folder: RunFolder) -> pd.DataFrame:
+    frame: pd.DataFrame = folder.telemetry().to_pandas()
+    frame["time_s"] = frame["time_ns"] / NS_PER_S
+    return frame
+
+
+def stages_frame(summary: Summary) -> pd.DataFrame:
+    rows = [
+        _load(stage)
+        | _figures(stage)
+        | (stage.time_split.model_dump() if stage.time_split else {})
+        | {"joules_per_inference": stage.joules_per_inference}
+        for stage in summary.stages
+    ]
+    return _frame(rows, [], [*_TIME_PARTS, "joules_per_inference"])
+
+
+def by_request_frame(summary: Summary) -> pd.DataFrame:
+    rows = [
+        _load(stage) | {"request": name} | _figures(figures)
+        for stage in summary.stages
+        for name, figures in stage.by_request.items()
+    ]
+    return _frame(rows, ["request"], [])
+
+
+def findings_frame(summary: Summary) -> pd.DataFrame:
+    rows = [finding.to_dict() for finding in summary.findings]
+    return pd.DataFrame(rows, columns=[column.name for column in fields(Finding)])
+
+
+def _load(stage: StageSummary) -> dict[str, Any]:
+    return {key: getattr(stage, key) for key in _LOAD}
+
+
+def _figures(figures: Figures) -> dict[str, Any]:
+    return (
+        figures.counts.model_dump()
+        | {key: getattr(figures, key) for key in _RATES}
+        | {f"{key}_ms": getattr(figures.latency_ms, key) for key in _LATENCIES}
+    )
+
+
+def _frame(rows: list[dict[str, Any]], keys: list[str], measures: list[str]) -> pd.DataFrame:
+    """Has the same columns and types whatever is missing."""
+    frame = pd.DataFrame(rows, columns=[*_LOAD, *keys, *Counts.model_fields, *_MEASURES, *measures])
+    types = dict.fromkeys(["rate", *_MEASURES, *measures], "float64")
+    return frame.astype(types | {"concurrency": "Int64", "batch_size": "Int64"})
