@@ -84,13 +84,16 @@ def write_run(
 ):
     """`facts` are fields of RunFacts. `telemetry` is further readings. Returns the RunFolder."""
     rng = np.random.default_rng(seed)
+    stages = [Stage()] if stages is None else stages
     run = _run_facts(seed, mix, workers, targets, gpus)
+    largest = max([*mix.values(), *(stage.batch_size or 0 for stage in stages)])
+    run.models[0].max_batch_size = run.models[0].config["max_batch_size"] = largest
     writer = RunWriter(Path(path), run, f"name: synthetic\nseed: {seed}\nmodel: {MODEL}\n")
     alone = Rows.of(np.arange(4) * 20 * MS, np.arange(4) * 20 * MS + 9 * MS)
     written = _write_rows(writer, alone, NO_STAGE, np.full(4, Phase.BASELINE), mix, Stage(), 0, 0)
     start_ns = 100 * MS
     failed = dict.fromkeys(KIND_OF, 0)
-    for number, stage in enumerate(stages if stages is not None else [Stage()]):
+    for number, stage in enumerate(stages):
         if stage.rate is None and stage.concurrency is None:
             stage = replace(stage, concurrency=4)
         rows = stage.rows or _generate(stage, rng, len(mix), workers, targets)
@@ -156,10 +159,9 @@ def _run_facts(seed, mix, workers, targets, gpus):
         name=MODEL,
         version="1",
         platform="onnxruntime_onnx",
-        max_batch_size=16,
         inputs=[images],
         outputs=[scores],
-        config={"name": MODEL, "max_batch_size": 16, "instance_group": [{"count": 1}]},
+        config={"name": MODEL, "instance_group": [{"count": 1}]},
     )
     checked = f.OutputCoverage(model=MODEL, output="scores", checked=True, smallest_error=0.02)
     return f.RunFacts(
@@ -320,3 +322,27 @@ def _readings(rng, end_ns, gpus):
             }
             for metric, value in values.items():
                 yield time_ns, Source.NVML, f"GPU {gpu} (Synthetic)", metric, float(value)
+
+
+def kinds(summary):
+    """Its findings' kinds, but for the warning that every short run gets."""
+    return [finding.kind for finding in summary.findings if finding.kind != "few-samples"]
+
+
+def finding(summary, kind):
+    (only,) = (each for each in summary.findings if each.kind == kind)
+    return only
+
+
+def schedule(rate, seconds, seed=None):
+    """Intended times: constant, or with a seed Poisson."""
+    count = round(rate * seconds)
+    if seed is None:
+        return (np.arange(count) * S / rate).astype(np.int64)
+    return np.cumsum(np.random.default_rng(seed).exponential(S / rate, count)).astype(np.int64)
+
+
+def in_turn(taken_ns, **columns):
+    """The rows of one caller, who waits for each answer."""
+    done = np.cumsum(np.asarray(taken_ns, np.int64))
+    return Rows.of(np.r_[0, done[:-1]], done, **columns)

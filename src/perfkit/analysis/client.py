@@ -7,7 +7,7 @@ import numpy as np
 
 from perfkit.analysis import wording
 from perfkit.analysis.figures import own_lag_rows
-from perfkit.analysis.percentiles import BLOCKS, percentile, share_error
+from perfkit.analysis.percentiles import percentile, share_error
 from perfkit.analysis.records import NEVER, elapsed
 from perfkit.analysis.stage import Stage
 from perfkit.analysis.summary import StageSummary, WorkerFigures
@@ -20,8 +20,9 @@ _LATE_NS = NS_PER_MS
 _LATENCY_SHARE = 0.05
 _LATE_SHARE = 0.01
 _FEWEST_LATE = 50
-_SURE_ERRORS = 3.6  # Standard errors: one-sided 99.9%, with BLOCKS - 1 degrees of freedom.
+_SURE_ERRORS = 3.6  # Standard errors: one-sided 99.9%, for twenty blocks.
 _FROZEN_NS = 250 * NS_PER_MS  # No mere hiccup of the scheduler lasts this long.
+_HOPELESS_NS = NS_PER_S
 _BUSY_CORES = 0.9
 _AIMED_CORES = 0.5
 _SHORTEST_WATCH_NS = NS_PER_S // 2
@@ -38,13 +39,10 @@ class _Trouble:
 
 def client_findings(stage: Stage, summary: StageSummary) -> list[Finding]:
     """Also marks the workers in `summary` that were client-bound."""
-    if stage.window is None:
-        return []
-    watches = {watch.worker: watch for watch in stage.facts.workers}
-    found = [_unsent(stage)]
-    for worker, figures in summary.by_worker.items():
-        found.append(_lag(stage, worker, figures) if stage.open_loop else None)
-        found.append(_busy(stage, watches[worker]) if worker in watches else None)
+    found = [_lag(stage, worker, figures) for worker, figures in summary.by_worker.items()]
+    found += [_unsent(stage), _gave_up(stage)]
+    if stage.window:
+        found += [check(stage, w) for w in stage.facts.workers for check in (_busy, _held_up)]
     troubles = sorted(filter(None, found), key=lambda trouble: not trouble.invalidates)
     if not troubles:
         return _littles_law(stage)
@@ -97,7 +95,7 @@ def _lag(stage: Stage, worker: int, figures: WorkerFigures) -> _Trouble | None:
     lag_ns = elapsed(rows.intended_ns, rows.sent_ns, ended & own)
     late = int(np.count_nonzero(lag_ns > limit_ns))
     late_share = late / len(lag_ns)
-    persistent = late >= max(_FEWEST_LATE, BLOCKS) and (
+    persistent = late >= _FEWEST_LATE and (
         late_share > 0.5
         or late_share - _SURE_ERRORS * share_error(lag_ns, limit_ns, _LATE_SHARE) > _LATE_SHARE
     )
@@ -127,6 +125,30 @@ def _busy(stage: Stage, watch: WorkerWatch) -> _Trouble | None:
     return _Trouble(what, not stage.open_loop, watch.worker)
 
 
+def _held_up(stage: Stage, watch: WorkerWatch) -> _Trouble | None:
+    """A closed loop has no send lag to show a freeze, only answers that were read late."""
+    pause_ns = watch.loop_lag_max_ns
+    if stage.open_loop or pause_ns < _FROZEN_NS:
+        return None
+    rows = stage.rows.measured
+    if rows.latency_ns(rows.worker == watch.worker).max(initial=0) < pause_ns / 2:
+        return None  # It was outside the window.
+    what = f"was held up for {wording.duration(pause_ns)}, which shows as latency"
+    return _Trouble(what, pause_ns > max(_HOPELESS_NS, _LOST_SHARE * watch.wall_ns), watch.worker)
+
+
+def _gave_up(stage: Stage) -> _Trouble | None:
+    """The engine breaks off a schedule that it is seconds behind, even during the warm-up."""
+    if not stage.open_loop or stage.complete:
+        return None
+    rows = stage.rows
+    delays_ns = [int(elapsed(rows.intended_ns, rows.sent_ns, own_lag_rows(rows)).max(initial=0))]
+    delays_ns += [max(w.loop_lag_max_ns, w.backlog_wait_ns) for w in stage.facts.workers]
+    if max(delays_ns) < 4 * _HOPELESS_NS:
+        return None
+    return _Trouble(f"fell {wording.duration(max(delays_ns))} behind the schedule", True)
+
+
 def _unsent(stage: Stage) -> _Trouble | None:
     facts, rows = stage.facts, stage.rows.measured
     if not (facts.rate and stage.complete and stage.window):
@@ -147,12 +169,15 @@ def _processes_needed(stage: Stage, summary: StageSummary) -> int:
     """Enough for each to use about half of a core."""
     now = len(summary.by_worker)
     cores = sum(figures.cpu_cores or 0 for figures in summary.by_worker.values())
-    if stage.facts.rate and stage.window:
-        sent_ns, window = stage.rows.sent_ns, stage.window
-        sent = np.count_nonzero((sent_ns >= window.start_ns) & (sent_ns < window.end_ns))
-        if not sent:  # It was still behind with the warm-up.
-            sent = np.count_nonzero(sent_ns != NEVER) * window.duration_ns / int(sent_ns.max())
-        cores *= max(stage.facts.rate * window.duration_s / max(sent, 1), 1)
+    rows = stage.rows
+    if stage.open_loop and (sent := own_lag_rows(rows)).any():
+        # How much longer the sending took than the schedule allowed for it.
+        first_ns = int(rows.intended_ns[0])
+        took_ns, due_ns = (
+            int(times_ns.max(where=sent, initial=0)) - first_ns
+            for times_ns in (rows.sent_ns, rows.intended_ns)
+        )
+        cores *= max(took_ns / max(due_ns, took_ns / 100, 1), 1)
     return max(math.ceil(cores / _AIMED_CORES), now + 1)
 
 

@@ -40,7 +40,7 @@ def compare(
     margin: float = DEFAULT_MARGIN,
     limit: float | None = None,
 ) -> Comparison:
-    """`margin` and `limit` are shares. Past `limit`, a change is a regression without statistics."""
+    """`margin` and `limit` are shares. A change past `limit` needs no statistics."""
     before, after, paired = _pair([r for r in base if r.usable], [r for r in new if r.usable])
     warnings = [
         f"{run.name} was left out: it is {run.summary.verdict}."
@@ -97,8 +97,8 @@ def _metrics(
     base: list[SummarizedRun], new: list[SummarizedRun], warnings: list[str]
 ) -> Iterator[MetricComparison]:
     runs, split = [*base, *new], len(base)
-    if all(run.summary.capacity for run in runs):
-        rates = [run.summary.capacity and run.summary.capacity.highest_pass for run in runs]
+    rates = [run.summary.capacity.highest_pass for run in runs if run.summary.capacity]
+    if len(rates) == len(runs):
         yield _unanswered(0, "capacity search", "capacity", rates[:split], rates[split:])
         return
     for stages in _matching_stages([run.summary.stages for run in runs], warnings):

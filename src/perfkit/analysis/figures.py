@@ -1,6 +1,6 @@
 """A stage's counts, throughput and latency, whole and by request, model, target and worker."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,22 +16,23 @@ from perfkit.analysis.summary import (
     WorkerFigures,
 )
 from perfkit.analysis.windows import Completions
-from perfkit.store.schema import Outcome, Phase
+from perfkit.store.schema import OUTCOMES, Outcome, Phase
 from perfkit.tensors import Array
 from perfkit.units import NS_PER_MS, NS_PER_S
 
 
-def count_outcomes(outcomes: Iterable[Array]) -> Counts:
-    totals = dict.fromkeys(Outcome, 0)
-    for column in outcomes:
-        for outcome in totals:
-            totals[outcome] += int(np.count_nonzero(column == outcome.value))
-    return Counts(**{outcome.name.lower(): total for outcome, total in totals.items()})
+def count_outcomes(tables: Sequence[Rows], which: Array | None = None) -> Counts:
+    totals = dict.fromkeys(OUTCOMES, 0)
+    for rows in tables:
+        for name, outcome in zip(OUTCOMES, Outcome, strict=True):
+            ended = rows.ended_as(outcome)
+            totals[name] += int(np.count_nonzero(ended if which is None else ended & which))
+    return Counts(**totals)
 
 
 def own_lag_rows(rows: Rows) -> Array:
     """Those whose sending nothing but perfkit could delay."""
-    which: Array = ~rows.held & (rows.sent_ns != NEVER)
+    which: Array = among(rows.held, [False]) & (rows.sent_ns != NEVER)
     return which
 
 
@@ -83,7 +84,7 @@ class _Parts:
         self._stage = stage
         self._rows = rows = stage.rows
         self._completions = stage.window and Completions(rows, stage.window)
-        self._measured = rows.phase == Phase.MEASURED.value
+        self._measured = rows.place_of(Phase.MEASURED, Phase.MEASURED)
         self.whole = self._figures(np.ones(len(rows), bool))
 
     def of(self, column: Array, codes: Sequence[int]) -> Figures:
@@ -99,7 +100,7 @@ class _Parts:
 
     def _figures(self, of_stage: Array) -> Figures:
         rows, which = self._rows.measured, of_stage[self._measured]
-        counts = count_outcomes([rows.outcome[which]])
+        counts = count_outcomes([rows], which)
         correct = which & rows.ended_as(Outcome.OK)
         latency_ms = distribution(rows.latency_ns(correct), intervals=True)
         on_time = np.array_equal(rows.intended_ns, rows.sent_ns)
@@ -114,7 +115,7 @@ class _Parts:
             figures.requests_per_s, figures.inferences_per_s = self._completions.per_second(
                 of_stage
             )
-        if (streamed := correct & (rows.first_response_ns != NEVER)).any():
+        if (streamed := correct & ~among(rows.first_response_ns, [NEVER])).any():
             first_ns = elapsed(rows.intended_ns, rows.first_response_ns, streamed)
             figures.first_response_ms = distribution(first_ns)
             figures.responses_per_request = float(rows.responses[streamed].mean())

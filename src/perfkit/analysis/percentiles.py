@@ -27,6 +27,14 @@ def percentile(values: Array, level: float) -> float:
     return float(np.partition(values, index)[index])
 
 
+def in_order(values_ns: Array) -> Array:
+    """Times under two seconds fit 32 bits, which sort twice as fast in half of the memory."""
+    narrow = values_ns.min() > -(2**31) and values_ns.max() < 2**31
+    ordered = values_ns.astype(np.int32 if narrow else np.int64)
+    ordered.sort()
+    return ordered
+
+
 def samples_needed(level: float) -> int:
     """With fewer, even independent samples give no upper bound at 95%, two-sided."""
     return max(math.ceil(math.log(0.025) / math.log(level)), BLOCKS)
@@ -58,7 +66,7 @@ def bounds(values: Array, ordered: Array, level: float) -> tuple[int | None, int
     count = len(values)
     if count < BLOCKS:
         return None, None
-    reach = T_975 * share_error(values, ordered[rank(count, level) - 1], 1 - level)
+    reach = T_975 * share_error(values, int(ordered[rank(count, level) - 1]), 1 - level)
     bounded_above = level + reach < 1 and count >= samples_needed(level)
     return (
         int(ordered[rank(count, level - reach) - 1]) if level > reach else None,
@@ -70,7 +78,7 @@ def distribution(values_ns: Array, *, intervals: bool = False) -> Distribution:
     """`values_ns` are in order of intended time."""
     if not (count := len(values_ns)):
         return Distribution()
-    ordered = np.sort(values_ns)
+    ordered = in_order(values_ns)
     figures = {key: ordered[rank(count, level) - 1] for key, level in PERCENTILES.items()}
     figures |= {"mean": ordered.mean(), "min": ordered[0], "max": ordered[-1]}
     result = Distribution(n=count).model_copy(

@@ -1,7 +1,7 @@
 """Findings from holding perfkit's records against the server's statistics."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -202,7 +202,7 @@ def _row_shapes(stage: Stage, model: str) -> list[float]:
     varying = [each for each in inputs if -1 in map(int, each.get("dims", []))]
     if varying and all(each.get("allow_ragged_batch") for each in varying):
         return [1]
-    weights: dict[tuple[str, int], float] = Counter()
+    weights: dict[tuple[str, int], float] = defaultdict(float)
     for request in stage.run.requests:
         for variant in range(request.row_shapes if request.model == model else 0):
             key = _BATCH_DIMENSION.sub("[", request.shapes), variant

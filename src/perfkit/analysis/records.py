@@ -1,5 +1,6 @@
 """A run's requests as compact NumPy columns, about 35 bytes a request, read once."""
 
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
@@ -13,6 +14,7 @@ from perfkit.store.schema import NO_STAGE, OUTCOMES, PHASES, REQUEST_SCHEMA, Out
 from perfkit.tensors import Array
 
 NEVER = -1  # In `sent_ns` and `first_response_ns`, for what did not happen.
+_PIECE = 65_536
 _PHASE_STRIDE_NS = 1 << 58  # Nine years, so that phase and time make one sort key.
 
 
@@ -37,10 +39,12 @@ class Rows:
     def __len__(self) -> int:
         return len(self.outcome)
 
+    def place_of(self, first: Phase, last: Phase) -> slice:
+        return slice(bisect_left(self.phase, first.value), bisect_right(self.phase, last.value))
+
     def in_phases(self, first: Phase, last: Phase) -> "Rows":
         """A view, which costs no memory."""
-        bounds = np.array([first, last + 1], self.phase.dtype)
-        span = slice(*np.searchsorted(self.phase, bounds))
+        span = self.place_of(first, last)
         return Rows(*(getattr(self, column.name)[span] for column in fields(self)))
 
     @property
@@ -48,10 +52,7 @@ class Rows:
         return self.in_phases(Phase.MEASURED, Phase.MEASURED)
 
     def ended_as(self, *outcomes: Outcome) -> Array:
-        which: Array = np.zeros(len(self), bool)
-        for outcome in outcomes:
-            which |= self.outcome == outcome.value
-        return which
+        return among(self.outcome, [outcome.value for outcome in outcomes])
 
     @property
     def answered(self) -> Array:
@@ -65,8 +66,17 @@ class Rows:
 
 
 def elapsed(start_ns: Array, end_ns: Array, which: Array) -> Array:
-    taken: Array = end_ns - start_ns
-    return taken if which.all() else taken[which]
+    """A piece at a time, which stays in the cache and makes no large temporary."""
+    taken: Array = np.empty(np.count_nonzero(which), np.int64)
+    filled = 0
+    for first in range(0, len(which), _PIECE):
+        piece = slice(first, first + _PIECE)
+        values = end_ns[piece] - start_ns[piece]
+        if not which[piece].all():
+            values = values.compress(which[piece])
+        taken[filled : filled + len(values)] = values
+        filled += len(values)
+    return taken
 
 
 @dataclass(frozen=True)
@@ -109,12 +119,14 @@ class Records:
         for model in dict.fromkeys(request.model for request in facts.requests):
             of_model = among(rows.request, self.requests_of(facts, model))
             for target in range(max(len(facts.targets), 1)):
-                if (which := of_model & (rows.target == target)).any():
+                if (which := of_model & among(rows.target, [target])).any():
                     yield target, model, which
 
 
 def among(codes: Array, wanted: Sequence[int]) -> Array:
     """np.isin, without its 8-byte temporaries."""
+    if len(codes) and codes.strides == (0,):  # A constant column.
+        return np.full(len(codes), int(codes[0]) in wanted)
     which: Array = np.zeros(len(codes), bool)
     for code in wanted:
         which |= codes == code
@@ -139,9 +151,11 @@ class _Builder:
         self._filled += count
 
     def _put(self, name: str, values: Array) -> None:
+        if (array := self._arrays.get(name)) is not None and array.itemsize >= values.itemsize:
+            array[self._filled : self._filled + len(values)] = values
+            return
         low, high = int(values.min()), int(values.max())
         constant = self._constants.setdefault(name, low)
-        array = self._arrays.get(name)
         if array is None and low == high == constant:
             return
         dtype = _dtype(name, min(low, constant), max(high, constant))
@@ -195,12 +209,18 @@ def _columns(batch: pa.RecordBatch, request_names: list[str]) -> dict[str, Array
     for name in (column.name for column in fields(Rows)):
         if words := vocabularies.get(name):
             codes = [words.index(word) for word in batch[name].dictionary.to_pylist()]
-            columns[name] = np.array(codes, np.int32).take(to_numbers(batch[name].indices))
+            columns[name] = _recode(to_numbers(batch[name].indices), codes)
         elif REQUEST_SCHEMA.field(name).type == pa.bool_():
             columns[name] = _bits(batch[name], 1)
         else:
             columns[name] = to_numbers(batch[name])
     return columns
+
+
+def _recode(indices: Array, codes: list[int]) -> Array:
+    if codes == list(range(len(codes))):
+        return indices
+    return np.array(codes, np.int32).take(indices)
 
 
 def to_numbers(column: pa.Array) -> Array:

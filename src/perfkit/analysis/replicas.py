@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator
 
 from perfkit.analysis import wording
+from perfkit.analysis.percentiles import BLOCKS
 from perfkit.analysis.summary import Figures, StageSummary
 from perfkit.findings import Finding
 
@@ -27,20 +28,26 @@ def replica_findings(summary: StageSummary) -> Iterator[Finding]:
 
 
 def _slower(own: Figures, others: list[Figures]) -> str | None:
-    bounded = [
-        (each.wire_ms.p50, interval.high)
-        for each in others
-        if each.wire_ms.p50 and (interval := each.wire_ms.intervals["p50"]).high
-    ]
-    if not (bounded and own.wire_ms.p50 and (low := own.wire_ms.intervals["p50"].low)):
+    theirs = [each for each in map(_median_range_ms, others) if each]
+    if not (theirs and (ours := _median_range_ms(own))):
         return None
-    usual, high = (statistics.median(column) for column in zip(*bounded, strict=True))
+    low, median, _ = ours
+    _, usual, high = (statistics.median(column) for column in zip(*theirs, strict=True))
     if low < max(_TIMES_SLOWER * high, high + _SMALLEST_GAP_MS):
         return None
     return (
-        f"its median wire time is {wording.milliseconds(own.wire_ms.p50)} against "
+        f"its median wire time is {wording.milliseconds(median)} against "
         f"{wording.milliseconds(usual)} elsewhere"
     )
+
+
+def _median_range_ms(figures: Figures) -> tuple[float, float, float] | None:
+    """The median between its bounds, for which the extremes stand in where latency drifts."""
+    times = figures.wire_ms
+    if times.n < BLOCKS or not (times.min and times.p50 and times.max):
+        return None
+    interval = times.intervals["p50"]
+    return interval.low or times.min, times.p50, interval.high or times.max
 
 
 def _fails_more(own: Figures, others: list[Figures]) -> str | None:

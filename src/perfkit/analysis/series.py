@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from perfkit.analysis.percentiles import rank
+from perfkit.analysis.percentiles import in_order, rank
 from perfkit.analysis.records import Rows
 from perfkit.store.schema import Outcome
 from perfkit.tensors import Array
@@ -19,7 +19,7 @@ def percentile_curve(values_ns: Array, points: int = 200) -> tuple[Array, Array]
     if not (count := len(values_ns)):
         return np.zeros(0), np.zeros(0)
     levels = 1 - np.geomspace(1, 1 / (count + 1), points)
-    return levels, np.sort(values_ns)[[rank(count, level) - 1 for level in levels]] / NS_PER_MS
+    return levels, in_order(values_ns)[[rank(count, level) - 1 for level in levels]] / NS_PER_MS
 
 
 @dataclass(frozen=True)

@@ -75,11 +75,11 @@ class Stage:
 
     def steps_of(self, model: str) -> list[str]:
         """The models inside an ensemble, at any depth."""
-        found, waiting = [], [model]
+        found: list[str] = []
+        waiting = [model]
         while waiting:
-            for step in (self.config(waiting.pop()).get("ensemble_scheduling") or {}).get(
-                "step", []
-            ):
+            scheduling = self.config(waiting.pop()).get("ensemble_scheduling") or {}
+            for step in scheduling.get("step", []):
                 if (name := step.get("model_name")) not in (model, *found):
                     found.append(name)
                     waiting.append(name)

@@ -107,6 +107,8 @@ def _pauses(stage: Stage, target: int, model: str, lane: Array) -> list[_Pause]:
 def _silences(rows: Rows, answered: Array, shortest_ns: int) -> list[Span]:
     """The part of each long gap between answers during which some request was waiting."""
     ends_ns = rows.done_ns[answered]
+    if not _has_gap(ends_ns, shortest_ns):
+        return []
     ends_ns.sort()
     before = np.flatnonzero(np.diff(ends_ns) > shortest_ns)
     starts_ns, ends_ns = ends_ns[before], ends_ns[before + 1]
@@ -119,6 +121,14 @@ def _silences(rows: Rows, answered: Array, shortest_ns: int) -> list[Span]:
     starts_ns = np.maximum(starts_ns, np.minimum.accumulate(oldest_ns[::-1])[::-1][1:])
     spans = (Span(int(start), int(end)) for start, end in zip(starts_ns, ends_ns, strict=True))
     return [span for span in spans if span.duration_ns > shortest_ns]
+
+
+def _has_gap(times_ns: Array, shortest_ns: int) -> bool:
+    """False spares sorting them all: a sample without a gap shows that the whole has none."""
+    if len(times_ns) < 2:
+        return False
+    sample_ns = np.sort(np.r_[times_ns.min(), times_ns[::64], times_ns.max()])
+    return bool(np.diff(sample_ns).max() > shortest_ns)
 
 
 def _best_times_ns(stage: Stage) -> Array:

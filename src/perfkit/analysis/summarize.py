@@ -37,17 +37,15 @@ def summarize(folder: RunFolder, records: Records | None = None) -> Summary:
     results = thresholds.threshold_results(facts, judged)
     whole = facts.state == "finished" and bool(stages) and all(s.complete for s, _ in judged)
     staged += thresholds.threshold_findings(results, ran_to_the_end=whole)
-    findings = wording.by_severity(
-        [
-            *facts.findings,
-            *verdict.failure_findings(facts, records, results),
-            *verdict.state_findings(facts, records),
-            *wording.merge_stages(staged, [stage.label for stage in stages]),
-            *thresholds.few_samples(facts, [summary for _, summary in judged]),
-        ]
-    )
+    findings = [
+        *facts.findings,
+        *verdict.failure_findings(facts, records, results),
+        *wording.merge_stages(staged, [stage.label for stage in stages]),
+        *thresholds.few_samples(facts, [summary for _, summary in judged]),
+    ]
+    findings = wording.by_severity([*verdict.state_findings(facts, records, findings), *findings])
     tables = [records.alone, *records.stages]
-    counts = count_outcomes(rows.outcome for rows in tables)
+    counts = count_outcomes(tables)
     decision, reason = verdict.decide(facts, records, findings)
     return Summary(
         name=facts.name,
@@ -76,10 +74,14 @@ def summarize_stage(stage: Stage, readings: Readings) -> tuple[StageSummary, lis
     # A client that is behind also reads its answers late, which would pass for a slow server.
     client_bound = any(worker.client_bound for worker in summary.by_worker.values())
     overload = [] if client_bound else trends.overload_findings(stage)
-    findings += overload + stall_findings(stage)
+    stalls = stall_findings(stage)
+    findings += overload + stalls
     if not findings:
         findings += trends.settling_findings(stage)
-    findings += statistics_findings(stage)
+    # The queue behind a pause says nothing about how requests usually wait.
+    findings += [
+        f for f in statistics_findings(stage) if not (stalls and f.kind == "batching-unused")
+    ]
     findings += replica_findings(summary)
     findings += resource_findings(stage, summary, readings, overloaded=bool(overload))
     return summary, findings

@@ -58,7 +58,7 @@ def _climb(stage: Stage, rows: Rows, which: Array, *, to_the_end: bool) -> str |
         times_ns = np.array([np.median(block) for block in blocks(due_ns, count)])
         # Random arrivals alone leave a backlog of about the root of their number.
         requests = len(index) * stride * _STEPS / count
-        chance = math.sqrt(requests) * (2 if stage.facts.arrivals == "poisson" else 1)
+        chance = math.sqrt(requests) * (3 if stage.facts.arrivals == "poisson" else 1.5)
         for first in [count - _STEPS] if to_the_end else range(count - _STEPS + 1):
             low, median, high = quartiles[first : first + _STEPS].T
             steps_ns = np.diff(times_ns[first : first + _STEPS])
@@ -142,7 +142,8 @@ def settling_findings(stage: Stage) -> list[Finding]:
     rows = stage.rows.measured
     correct = rows.ended_as(Outcome.OK)
     window = stage.window
-    if not (stage.steady and window and window.duration_s >= 3 and correct.sum() >= 200):
+    fewest = 1000 if stage.open_loop else 200  # One busy period of a queue can look like a drift.
+    if not (stage.steady and window and window.duration_s >= 3 and correct.sum() >= fewest):
         return []
     wire_ns = rows.wire_ns(correct)
     wire_ns = wire_ns[:: len(wire_ns) // _LARGEST_SAMPLE + 1]

@@ -77,7 +77,9 @@ def _tolerated(facts: RunFacts, records: Records, thresholds: Sequence[Threshold
     return bool(rates or excused)
 
 
-def state_findings(facts: RunFacts, records: Records) -> Iterator[Finding]:
+def state_findings(
+    facts: RunFacts, records: Records, found: Sequence[Finding]
+) -> Iterator[Finding]:
     if facts.state == "running":
         yield Finding(
             kind="unfinished",
@@ -93,7 +95,9 @@ def state_findings(facts: RunFacts, records: Records) -> Iterator[Finding]:
         for number, rows in enumerate(records.stages)
         if rows.measured.ended_as(Outcome.CANCELLED).all() and number not in excused_stages(facts)
     ]
-    explained = any(finding.severity == "error" for finding in facts.findings)
+    explained = any(
+        finding.severity == "error" for finding in found if finding.kind not in _NO_RESULT
+    )
     if (empty or not records.stages) and not explained:
         where = f" in stage {empty[0]}" if len(records.stages) > 1 else ""
         yield Finding(

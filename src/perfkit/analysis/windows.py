@@ -63,7 +63,7 @@ class Completions:
         inside, shares = self._inside & which, self._edge_shares * which[self._edge_rows]
         sizes = self._rows.batch_size
         requests = np.count_nonzero(inside) + shares.sum()
-        inferences = sizes.sum(where=inside, dtype=np.int64) + shares @ sizes[self._edge_rows]
+        inferences = (sizes * inside).sum(dtype=np.int64) + shares @ sizes[self._edge_rows]
         return max(float(requests), 0) / self._seconds, max(float(inferences), 0) / self._seconds
 
 
