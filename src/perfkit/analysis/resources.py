@@ -126,7 +126,7 @@ def _counter_watts(energy: Series | None, window: Span) -> float | None:
 def _joules_per_inference(stage: Stage, summary: StageSummary) -> float | None:
     """Of the GPUs that did any work. Under MIG others share the board, and use is not reported."""
     used = [gpu for gpu in summary.gpus if (gpu.utilization or 0) >= _IN_USE]
-    if not (used and summary.inferences_per_s and stage.window) or _on_cpu(stage):
+    if not (used and summary.inferences_per_s and stage.window) or stage.on_cpu:
         return None
     seen = {gpu.device.split()[0] for gpu in summary.gpus if gpu.source == Source.METRICS}
     local = any(gpu.source == Source.NVML for gpu in summary.gpus)
@@ -138,19 +138,12 @@ def _joules_per_inference(stage: Stage, summary: StageSummary) -> float | None:
     return joules / (summary.inferences_per_s * stage.window.duration_s)
 
 
-def _on_cpu(stage: Stage) -> bool:
-    if all((target.device or "").lower().startswith("cpu") for target in stage.run.targets):
-        return True
-    groups = [g for m in stage.run.models for g in stage.config(m.name).get("instance_group") or []]
-    return bool(groups) and all(group.get("kind") == "KIND_CPU" for group in groups)
-
-
 def resource_findings(
     stage: Stage, summary: StageSummary, readings: Readings, *, overloaded: bool
 ) -> Iterator[Finding]:
     if stage.window is None:
         return
-    if not _on_cpu(stage):
+    if not stage.on_cpu:
         for gpu in summary.gpus:
             yield from _throttling(gpu, readings, stage.window)
         yield from _idle_gpu(stage, summary, readings, stage.window)

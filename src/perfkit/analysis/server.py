@@ -143,7 +143,8 @@ def explanation(stage: Stage, summary: StageSummary) -> str | None:
     notable = sorted((p for p in parts.items() if p[1] >= 0.1 * latency_ms), key=lambda p: -p[1])
     shares = [f"{wording.share(min(ms / latency_ms, 1))} {where}" for where, ms in notable]
     sentence = f"The mean request took {wording.milliseconds(latency_ms)}: {wording.listed(shares)}"
-    if busy := [gpu.utilization for gpu in summary.gpus if (gpu.utilization or 0) >= 0.01]:
+    uses = [gpu.utilization for gpu in summary.gpus if gpu.utilization is not None]
+    if uses and not stage.on_cpu:
         which = "the GPU" if len(summary.gpus) == 1 else "the busiest GPU"
-        sentence += f", with {which} in use {wording.share(max(filter(None, busy)))} of the time"
+        sentence += f", with {which} in use {wording.share(max(uses))} of the time"
     return sentence + "."

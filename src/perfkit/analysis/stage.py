@@ -45,6 +45,14 @@ class Stage:
         return self.facts.ended == "complete"
 
     @property
+    def on_cpu(self) -> bool:
+        """Whether it is known that no GPU did the work, whatever GPUs the machine has."""
+        devices = [(target.device or "").lower() for target in self.run.targets]
+        configs = [model.config or {} for model in self.run.models]
+        kinds = {g.get("kind") for config in configs for g in config.get("instance_group") or []}
+        return all(device.startswith("cpu") for device in devices) or kinds == {"KIND_CPU"}
+
+    @property
     def label(self) -> str:
         facts, parts = self.facts, []
         if facts.concurrency is not None:

@@ -59,7 +59,7 @@ def parse_metrics(text: str) -> Scrape:
         if metric is None or not math.isfinite(sample.value) or sample.value < 0:
             continue
         if metric == Metric.PENDING_REQUESTS:
-            values["", metric] = values.get(("", metric), 0) + sample.value
+            values["", metric] = values.get(("", metric), 0.0) + sample.value
         elif sample.value or metric not in _NEVER_ZERO:
             gpu = sample.labels.get("gpu_uuid", "GPU") if metric.startswith("gpu_") else ""
             values[gpu, metric] = float(sample.value)
