@@ -10,12 +10,14 @@ import ctypes
 import enum
 import json
 import struct
+import sys
 import threading
 import types
 
 import numpy as np
 import onnx
 
+from perfkit_server import cuda
 from perfkit_server.backends.onnx_file import ONNX_TYPES
 
 _HEADER = struct.Struct("<4s12xQ4BI")
@@ -36,6 +38,14 @@ class FakeGpu:
         self.thread = threading.local()
         self.runtime = _cuda_runtime(self)
         self.tensorrt = _tensorrt(self)
+
+    def install(self, monkeypatch):
+        """Puts two GPUs, Card 0 and Card 1, in this process."""
+        monkeypatch.setitem(sys.modules, "tensorrt", self.tensorrt)
+        monkeypatch.setattr(cuda, "_runtime", lambda: self.runtime)
+        monkeypatch.setattr(cuda, "device_count", lambda: 2)
+        monkeypatch.setattr(cuda, "device_name", lambda device: f"Card {device}")
+        return self
 
     @property
     def device(self):

@@ -27,11 +27,7 @@ PROFILES = [{"x": [[1, 3], [2, 3], [4, 3]]}, {"x": [[1, 3], [16, 3], [16, 3]]}]
 
 @pytest.fixture
 def gpu(request, monkeypatch, tmp_path):
-    fake = FakeGpu(getattr(request, "param", V10))
-    monkeypatch.setitem(sys.modules, "tensorrt", fake.tensorrt)
-    monkeypatch.setattr(cuda, "_runtime", lambda: fake.runtime)
-    monkeypatch.setattr(cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(cuda, "device_name", lambda device: f"Card {device}")
+    fake = FakeGpu(getattr(request, "param", V10)).install(monkeypatch)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     yield fake
     assert not fake.memory and not fake.streams, "something was not freed"
