@@ -315,7 +315,7 @@ def test_a_crash_fails_one_batch_and_leaves_nothing_behind(model):
 def test_close_finalizes_an_idle_model(tmp_path):
     with scripted(tmp_path) as model:
         pid = run(model, "return [reply(os.getpid())]")
-    assert (tmp_path / "m/finalized").exists()
+    assert (tmp_path / "m/1/finalized").exists()
     assert is_gone(pid)
 
 

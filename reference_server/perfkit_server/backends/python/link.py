@@ -13,7 +13,7 @@ from perfkit_server.backends.python.channel import Channel
 
 
 class Link:
-    model_folder = Path()
+    version_folder = Path()
     _channel: Channel
 
     def __init__(self) -> None:

@@ -86,7 +86,7 @@ def deserialize_bytes_tensor(encoded_tensor: bytes) -> Array:
 
 
 def get_model_dir() -> str:
-    return str(server.model_folder)
+    return str(server.version_folder)
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:

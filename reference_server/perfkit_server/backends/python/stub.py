@@ -64,7 +64,7 @@ class _Host:
             return self._failure(error) if command == "execute" else _describe(error), None
 
     def _import(self, path: Path, model_folder: Path) -> None:
-        server.model_folder = model_folder
+        server.version_folder = path.parent
         sys.path += [str(path.parent), str(model_folder)]
         # Named as in Triton, so that relative imports work. Compiled here, so that no bytecode
         # is left in the repository to outlive a quick edit.
