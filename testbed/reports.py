@@ -1,5 +1,8 @@
 """Synthetic runs that between them fill every part of a report. Nothing here was measured."""
 
+import subprocess
+import sys
+
 from perfkit.findings import Finding
 from perfkit.store import facts as f
 from perfkit.store.schema import Outcome
@@ -19,6 +22,10 @@ def failing_run(path):
         f.ThresholdFacts(metric="p99", limit=50 * MS, request="wide"),
     ]
     return write_run(path, [stage], thresholds=limits)
+
+
+def refused_run(path):
+    return write_run(path, [Stage(batch_size=2, duration_s=1, failing={Outcome.ERROR: 1})])
 
 
 def batch_sweep(path, sizes=(1, 2, 4, 8, 16), **facts):
@@ -83,6 +90,12 @@ def hostile_run(path):
     )
     (folder.path / "scenario.yaml").write_text(f"name: </pre>{HOSTILE}\n", encoding="utf-8")
     return with_facts(folder, targets=[target])
+
+
+def perfkit(*arguments, cwd):
+    """Runs the program, as a user would."""
+    command = [sys.executable, "-m", "perfkit", *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=120)
 
 
 def with_facts(folder, **changes):

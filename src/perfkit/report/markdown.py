@@ -18,11 +18,11 @@ _MOST_ITEMS = 50
 _LONGEST_TEXT = 2000
 # Markup; what GitHub would turn into a link or a formula; and the start of a list.
 _ACTIVE = re.compile(
-    r"[\\`*\[\]<>|#&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=[^\s\d])|(?<=www)\.|^[-+=](?=\s|[-+=])",
+    r"[\\`*\[\]<>|#&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=[^\s\d])|(?<=www)\.|^[-+=](?=$|\s|[-+=])",
     re.IGNORECASE,
 )
 _TOUCHING_BACKTICK = re.compile("`(?=`)")
-_NUMBERED = re.compile(r"^(\d+)([.)]\s)")
+_NUMBERED = re.compile(r"^(\d+)([.)](?:\s|$))")
 
 
 def run_markdown(summary: Summary, facts: RunFacts) -> str:
