@@ -44,6 +44,7 @@ class InferRequest:
     timeout_us: int = 0
 
     # Set by the server.
+    message_bytes: int = 0  # The size of what the client sent, which the inputs may keep alive.
     rows: int = 1  # The batch size; 1 for a model with no batch dimension.
     cancelled: bool = False  # The client has gone.
     # For decoupled models only: delivers a response, from any thread, until one is final.

@@ -93,8 +93,12 @@ class Lifecycle:
         self._process.on_orphaned = on_orphaned
         with contextlib.suppress(NotImplementedError):  # Windows.
             loop.add_signal_handler(signal.SIGTERM, stop, 0, False)
-            loop.add_signal_handler(signal.SIGINT, stop, 130, False)
-            loop.add_signal_handler(signal.SIGHUP, stop, 0, False)
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+                loop.add_signal_handler(signal.SIGHUP, stop, 0, False)
+            if self._to_parent:  # Ctrl-C reaches the parent too, which may have more to ask.
+                loop.add_signal_handler(signal.SIGINT, lambda: None)
+            else:
+                loop.add_signal_handler(signal.SIGINT, stop, 130, False)
 
     async def _start(self) -> None:
         options, repository = self._options, self._server.repository

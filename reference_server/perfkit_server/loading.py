@@ -20,7 +20,7 @@ from perfkit_server.scheduling.ensemble import EnsembleScheduler, Submit, steps_
 from perfkit_server.scheduling.instances import InstancePool, execute_safely
 from perfkit_server.scheduling.job import Batcher
 from perfkit_server.scheduling.sequences import SequenceBatcher
-from perfkit_server.statistics import Statistics
+from perfkit_server.statistics import ComputeTime, Statistics
 
 _MAX_LABEL_BYTES = 64 << 20
 
@@ -51,7 +51,7 @@ class Loader:
             close = pool.close
             labels = _read_labels(source)
             model = Model(config, source.version, pool, statistics, self.budget, fault, labels)
-            pool.start(specs, functools.partial(_warm_up, source, model))
+            pool.start(specs, functools.partial(self._warm_up, source, model))
         except BaseException:
             close()
             raise
@@ -74,6 +74,16 @@ class Loader:
         labels |= _read_labels(source)
         return Model(config, source.version, scheduler, statistics, self.budget, NoFault(), labels)
 
+    def _warm_up(self, source: ModelSource, model: Model, instance: Instance) -> None:
+        for name, requests in warmup_batches(source):
+            watch = Stopwatch()
+            try:
+                _run_sample(model, instance, requests, watch)
+            except ServerError as error:
+                reason = error.message.removeprefix(requests[0].label)
+                raise LoadError(f"model_warmup '{name}' failed: {reason}") from error
+            self.loop.call_soon_threadsafe(_count_warm_up, model, len(requests), watch.stop())
+
 
 def _read_labels(source: ModelSource) -> dict[str, list[str]]:
     return {
@@ -85,16 +95,16 @@ def _read_labels(source: ModelSource) -> dict[str, list[str]]:
     }
 
 
-def _warm_up(source: ModelSource, model: Model, instance: Instance) -> None:
-    for name, requests in warmup_batches(source):
-        try:
-            _run_sample(model, instance, requests)
-        except ServerError as error:
-            reason = error.message.removeprefix(requests[0].label)
-            raise LoadError(f"model_warmup '{name}' failed: {reason}") from error
+def _count_warm_up(model: Model, requests: int, compute: ComputeTime) -> None:
+    """Triton counts these like any others."""
+    model.statistics.count_execution(requests, compute)
+    for _ in range(requests):
+        model.statistics.count_success(1, sum(compute), 0, compute)
 
 
-def _run_sample(model: Model, instance: Instance, requests: list[InferRequest]) -> None:
+def _run_sample(
+    model: Model, instance: Instance, requests: list[InferRequest], watch: Stopwatch
+) -> None:
     sequences = model.config.sequence_batching
     added = {each.name for each in sequences.control_input}
     added |= {each.input_name for each in sequences.state}
@@ -105,7 +115,7 @@ def _run_sample(model: Model, instance: Instance, requests: list[InferRequest]) 
         model.reshape_inputs(request)
         request.inputs |= controls
         request.send = responses.put
-    for response in execute_safely(instance, requests, Stopwatch()):
+    for response in execute_safely(instance, requests, watch):
         responses.put(response)
     unanswered = len(requests)
     while unanswered:

@@ -53,7 +53,7 @@ class Model:
         if log.is_verbose():
             log.prepared(request, self.version, self.rules.batched, wanted)
         byte_size = sum(len(tensor.data) for tensor in request.inputs.values())
-        budget = self._budget
+        byte_size, budget = max(byte_size, request.message_bytes), self._budget
         # An idle model always takes a request, so that one full queue cannot starve the others.
         is_full = budget.used_bytes + byte_size > budget.limit_bytes and self.jobs
         if is_full or len(self.jobs) >= MAX_REQUESTS_IN_FLIGHT:

@@ -25,6 +25,17 @@ _BYTE_ORDER_MARKS = (
 _TOKEN = re.compile(r"""#.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[\w.+-]+|\S""")
 _ODD_SPACES = "\u00a0\u2007\u2009\u202f\u3000\u200b\ufeff"
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
+_MISLEADING = (
+    (re.compile(r"\$\{"), "a template's placeholder was not filled in. Put its value here."),
+    (
+        re.compile(r"(?<=:) *-?\d+[, ]\d|(?<=\d),0\d\d\b"),
+        "a number has a separator in it. Write 1000 and 0.5, and put a list in [brackets].",
+    ),
+    (
+        re.compile(r"(?<![\w.+-])-?0\d+\b(?!\.)"),
+        "a number that starts with 0 is octal. Remove the 0.",
+    ),
+)
 
 
 class ConfigSyntaxError(LoadError):
@@ -44,6 +55,7 @@ def read_config(path: Path) -> ModelConfig:
     """The file's settings, with no defaults filled in."""
     text = _TOKEN.sub(_plain_space, read_text(path, MAX_CONFIG_BYTES))
     config = empty_config()
+    _refuse_misleading_text(path, text)
     try:
         text_format.Parse(text, config)
     except text_format.ParseError as error:
@@ -85,6 +97,26 @@ def _likely_encodings(raw: bytes) -> list[str]:
 
 def _plain_space(token: re.Match[str]) -> str:
     return " " if token.group() in _ODD_SPACES else token.group()
+
+
+def _refuse_misleading_text(path: Path, text: str) -> None:
+    """Protobuf would read some of these as other numbers, and explain none of them."""
+    if text.lstrip().startswith("{"):
+        reason = "this looks like JSON. Write protobuf text, as in: max_batch_size: 8"
+        raise ConfigSyntaxError(path, None, None, reason)
+    code = _TOKEN.sub(_blank_if_quoted, text)
+    for pattern, reason in _MISLEADING:
+        if found := pattern.search(code):
+            raise _error_at(path, text, found.start(), reason)
+
+
+def _blank_if_quoted(token: re.Match[str]) -> str:
+    return "'" * len(token.group()) if token.group()[0] in "#\"'" else token.group()
+
+
+def _error_at(path: Path, text: str, offset: int, reason: str) -> ConfigSyntaxError:
+    line, column = text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
+    return ConfigSyntaxError(path, line, column, reason)
 
 
 def _explain(message: str, text: str, line: int | None) -> str:
@@ -137,10 +169,9 @@ def _refuse_repeats(path: Path, text: str) -> None:
             elif _is_repeated(block.field):
                 continue
             if key in block.seen:
-                line = text.count("\n", 0, token.start()) + 1
-                column = token.start() - text.rfind("\n", 0, token.start())
-                reason = f"'{' '.join(key)}' is set twice. Keep one."
-                raise ConfigSyntaxError(path, line, column, reason)
+                raise _error_at(
+                    path, text, token.start(), f"'{' '.join(key)}' is set twice. Keep one."
+                )
             block.seen.add(key)
 
 

@@ -19,6 +19,7 @@ from perfkit_server.backends.batch_buffer import gather, scatter
 from perfkit_server.errors import LoadError
 from perfkit_server.inference import InferRequest, InferResponse
 from perfkit_server.pbtxt import ModelConfig
+from perfkit_server.statistics import ComputeTime
 from perfkit_server.tensors import Array
 
 
@@ -109,6 +110,16 @@ class Stopwatch:
 
     def infer_done(self) -> None:
         self.infer_end_ns = time.monotonic_ns()
+
+    def stop(self) -> ComputeTime:
+        """The server calls this."""
+        end_ns = time.monotonic_ns()
+        infer_end_ns = self.infer_end_ns or end_ns
+        return ComputeTime(
+            self.infer_start_ns - self.start_ns,
+            infer_end_ns - self.infer_start_ns,
+            end_ns - infer_end_ns,
+        )
 
 
 class Instance(ABC):

@@ -81,7 +81,7 @@ class _Inference(_Unary):
 
     def _answer(self, message: Buffer) -> None:
         exchange = grpc_codec.read_request(self._server, *grpc_codec.parse_request(message))
-        model = exchange.model
+        model, exchange.request.message_bytes = exchange.model, len(message)
         if model.decoupled:
             raise ServerError(
                 "ModelInfer RPC doesn't support models with decoupled transaction policy",

@@ -25,6 +25,7 @@ class InferenceStream:
         try:
             exchange = grpc_codec.read_request(self._server, header, raw_inputs)
             model, request = exchange.model, exchange.request
+            request.message_bytes = len(message)
             deliver = functools.partial(self._on_response, exchange)
             job = self._server.submit(model, request, deliver, self._call.connection)
             self._in_flight[request] = model, job

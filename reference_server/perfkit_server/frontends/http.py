@@ -67,8 +67,9 @@ class HttpFrontend:
                 Status.UNIMPLEMENTED,
             )
         call = HttpInference(Exchange(model, request, server.shared_memory))
-        call.read(_body(http), http.header(b"inference-header-content-length"))
-        http.body = b""  # Only the tensors count towards the queue's limit, so only they stay.
+        body = _body(http)
+        request.message_bytes = len(body)
+        call.read(body, http.header(b"inference-header-content-length"))
         server.submit(model, request, functools.partial(_reply, http, call), http.connection)
 
 

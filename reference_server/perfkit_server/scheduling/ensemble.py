@@ -145,6 +145,7 @@ class _Run:
             version=step.version,
             inputs=inputs,
             outputs=list(step.outputs),
+            message_bytes=0,
         )
         deliver = functools.partial(self._on_step_response, scope, step, request)
         try:

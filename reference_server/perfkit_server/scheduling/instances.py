@@ -218,13 +218,7 @@ class InstancePool:
             message = f"the model gave {len(responses)} responses to {len(requests)} requests"
             responses = _fail_all(requests, ServerError(message, Status.INTERNAL))
         self._fault.after_execution(responses)
-        end_ns = time.monotonic_ns()
-        infer_end_ns = watch.infer_end_ns or end_ns
-        compute = ComputeTime(
-            watch.infer_start_ns - watch.start_ns,
-            infer_end_ns - watch.infer_start_ns,
-            end_ns - infer_end_ns,
-        )
+        compute = watch.stop()
         rows = sum(request.rows for request in requests)
         return _Execution(jobs, responses, rows, watch.start_ns, compute)
 

@@ -37,6 +37,8 @@ ensemble_scheduling {{
 
 
 def _write(folder: Path, settings: str, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+    if "instance_group" not in settings:
+        settings += "\ninstance_group { kind: KIND_CPU }"
     write_config(folder, f'backend: "python"\n{settings}', inputs, outputs)
     shutil.copyfile(Path(__file__).with_name(f"{folder.name}.py"), folder / "1/model.py")
 
@@ -45,7 +47,7 @@ def write_every_type(repository: Path, options: Mapping[str, str]) -> None:
     """In Python because ONNX Runtime's binding cannot take BF16 and strings in one model."""
     inputs = [(f"in_{each.lower()}", each, [8]) for each in NUMPY_TYPES]
     outputs = [(f"out_{each.lower()}", each, [8]) for each in NUMPY_TYPES]
-    _write(repository / "every_type", batching(options, delay_us=0), inputs, outputs)
+    _write(repository / "every_type", batching(options, delay_us=0, kind="CPU"), inputs, outputs)
 
 
 def write_running_sum(repository: Path, options: Mapping[str, str]) -> None:
