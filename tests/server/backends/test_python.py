@@ -134,10 +134,11 @@ def test_each_type_and_size_comes_back_through_dlpack(model, datatype, shape):
     np.testing.assert_array_equal(arrays_of(response)["y"], x, strict=True)
 
 
-def test_a_large_batch_keeps_each_request_apart(model):
+@pytest.mark.parametrize("count", [3, 1100], ids=["shared memory", "socket"])
+def test_a_large_batch_keeps_each_request_apart(model, count):
     code = """return [pb.InferenceResponse([pb.Tensor("y", -r.inputs()[0].as_numpy())])
                       for r in requests]"""
-    inputs = [np.full(5000, index, np.int32) for index in range(600)]
+    inputs = [np.full(5000, index, np.int32) for index in range(count)]
     responses = model.execute(*(request_for(model, code, x) for x in inputs))
     np.testing.assert_array_equal([-arrays_of(each)["y"] for each in responses], inputs)
 

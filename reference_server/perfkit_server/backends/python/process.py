@@ -44,11 +44,11 @@ class ModelProcess:
         self._busy = threading.Lock()
         self._ended = threading.Event()
         (commands, far_commands), (events, far_events) = socket.socketpair(), socket.socketpair()
-        self._commands, self._events = Channel(commands), Channel(events)
         started: Future[subprocess.Popen[bytes]] = Future()
-        with far_commands, far_events:
-            sockets = (far_commands.fileno(), far_events.fileno())
-            threading.Thread(target=self._keep, args=(sockets, started), daemon=True).start()
+        with far_commands, far_events, os.fdopen(channel.create_shared_file(), "rb") as shared:
+            self._commands, self._events = Channel(commands, shared.fileno()), Channel(events)
+            inherited = [each.fileno() for each in (far_commands, far_events, shared)]
+            threading.Thread(target=self._keep, args=(inherited, started), daemon=True).start()
             self._child = started.result()
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
@@ -104,15 +104,15 @@ class ModelProcess:
             batch.append((key, channel.pack_request(request)))
         return batch
 
-    def _keep(self, sockets: tuple[int, int], started: "Future[subprocess.Popen[bytes]]") -> None:
+    def _keep(self, inherited: list[int], started: "Future[subprocess.Popen[bytes]]") -> None:
         """Lives as long as the child, which Linux kills when the thread that started it ends."""
         root = Path(perfkit_server.__file__).parents[1]
         try:
             child = subprocess.Popen(
-                [sys.executable, "-Pu", "-c", _START, root, *map(str, sockets)],
+                [sys.executable, "-Pu", "-c", _START, root, *map(str, inherited)],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # A model's prints belong in the log.
-                pass_fds=sockets,
+                pass_fds=inherited,
                 start_new_session=True,  # Ctrl-C must reach only the server, which then drains.
             )
         except OSError as error:

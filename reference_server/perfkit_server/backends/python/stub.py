@@ -22,6 +22,7 @@ from perfkit_server.backends.python.channel import Channel, Packed
 from perfkit_server.backends.python.link import end_process_group, server
 from perfkit_server.backends.python.pb_errors import TritonModelException
 from perfkit_server.backends.python.pb_requests import InferenceRequest, InferenceResponse
+from perfkit_server.process import keep_freed_memory
 
 _PR_SET_PDEATHSIG = 1
 
@@ -30,13 +31,14 @@ class _BrokenContract(Exception):
     """The model did not keep to Triton's interface. There is no traceback worth showing."""
 
 
-def main(commands_socket: int, events_socket: int) -> None:
+def main(commands_socket: int, events_socket: int, shared_file: int) -> None:
     faulthandler.enable()
+    keep_freed_memory()
     if sys.platform == "linux":  # This works even if the model hangs while it holds the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    for descriptor in (commands_socket, events_socket):
+    for descriptor in (commands_socket, events_socket, shared_file):
         os.set_inheritable(descriptor, False)
-    commands = Channel(socket.socket(fileno=commands_socket))
+    commands = Channel(socket.socket(fileno=commands_socket), shared_file)
     server.connect(Channel(socket.socket(fileno=events_socket)))
     sys.modules["triton_python_backend_utils"] = pb_utils
     host = _Host()
