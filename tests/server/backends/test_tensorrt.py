@@ -109,6 +109,14 @@ def test_a_plan_completes_its_config_and_claims_no_precision(from_plan):
     ]
 
 
+def test_a_plan_fixed_at_one_row_takes_a_max_batch_size_of_1_and_no_more(from_plan):
+    plan = make_plan(V10, onnx_model(TEXT.replace("N,", "1,"), w=W))
+    with from_plan(plan, "max_batch_size: 1") as model:
+        np.testing.assert_array_equal(model.infer(x=X[:1])["z"], -X[:1])
+    with pytest.raises(LoadError, match="cannot batch"), from_plan(plan, "max_batch_size: 2"):
+        pass
+
+
 def test_each_batch_runs_on_the_nearest_profile_that_takes_it(gpu, from_plan):
     config = 'instance_group { kind: KIND_GPU profile: ["0", "1"] }'
     with from_plan(config=config, profiles=("0", "1")) as model:

@@ -1,9 +1,10 @@
 """Loads a TensorRT model: one engine for each GPU, shared by the instances on that GPU."""
 
 import contextlib
+import dataclasses
 import logging
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,12 @@ from perfkit_server import cuda
 from perfkit_server.backends import settings
 from perfkit_server.backends.base import Instance, InstanceSpec, LoadedModel, ModelSource
 from perfkit_server.backends.onnx_file import read_onnx_file
-from perfkit_server.backends.signature import complete_config
+from perfkit_server.backends.signature import Signature, complete_config
 from perfkit_server.backends.tensorrt import plans, profiles
 from perfkit_server.backends.tensorrt.build import Recipe, cached_plan
 from perfkit_server.backends.tensorrt.instance import EngineInstance
 from perfkit_server.backends.tensorrt.library import Library, open_library
+from perfkit_server.backends.tensorrt.profiles import Shape
 from perfkit_server.errors import LoadError
 from perfkit_server.pbtxt import ModelConfig
 
@@ -50,7 +52,7 @@ def _from_plan(source: ModelSource, path: Path) -> "_Model":
     signature = plans.engine_signature(engine)
     named = [name for group in groups for name in group.profile]
     usable = model.usable_profiles(profiles.engine_profiles(engine, signature.inputs), named)
-    complete_config(config, signature, profiles.largest_batch(usable))
+    complete_config(config, _as_configured(config, signature), profiles.largest_batch(usable))
     return model
 
 
@@ -141,7 +143,8 @@ class _Model(LoadedModel):
         with _cuda_errors():
             engine = self.engine_on(spec.device_id)
             signature = plans.engine_signature(engine)
-            complete_config(self._config, signature)  # TensorRT may have changed a type.
+            # Building may have changed a type.
+            complete_config(self._config, _with_dims(signature, lambda dims: None))
             available = profiles.engine_profiles(engine, signature.inputs)
             usable = self.usable_profiles(available, spec.profiles)
             _check_batch_fits(self._config, usable)
@@ -156,8 +159,23 @@ class _Model(LoadedModel):
         self._runtimes.clear()
 
 
+def _as_configured(config: ModelConfig, signature: Signature) -> Signature:
+    """An engine fixed at one row can serve a config whose batches have at most one."""
+    if config.max_batch_size != 1:
+        return signature
+    return _with_dims(signature, lambda dims: (-1, *dims[1:]) if dims[:1] == (1,) else dims)
+
+
+def _with_dims(signature: Signature, change: Callable[[Shape], Shape | None]) -> Signature:
+    inputs, outputs = (
+        [dataclasses.replace(each, dims=change(each.dims or ())) for each in side]
+        for side in (signature.inputs, signature.outputs)
+    )
+    return Signature(inputs, outputs)
+
+
 def _check_batch_fits(config: ModelConfig, usable: dict[int, profiles.Profile]) -> None:
-    if config.max_batch_size > (largest := profiles.largest_batch(usable)):
+    if config.max_batch_size > (largest := max(profiles.largest_batch(usable), 1)):
         raise LoadError(
             f"max_batch_size is {config.max_batch_size}, but the profiles in use "
             f"({', '.join(map(str, usable))}) take at most {largest}. Lower it, name more profiles "
