@@ -101,9 +101,9 @@ def test_crash_exits():
 def test_drop_connection_closes_the_socket_and_the_server_goes_on():
     with reference.serve("--model=echo", "--fault=drop-connection=1") as server:
         for protocol in PROTOCOLS:
-            with Client(server, protocol) as client:
-                with pytest.raises(Exception, match=r"(?i)reset|closed|UNAVAILABLE"):
-                    alone(client)
+            dropped = pytest.raises(Exception, match=r"(?i)reset|closed|UNAVAILABLE")
+            with Client(server, protocol) as client, dropped:
+                alone(client)
         assert metric(server, "nv_inference_count", model="echo") == 0
 
 

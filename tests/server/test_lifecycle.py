@@ -56,9 +56,9 @@ def test_bad_usage_is_one_line_and_exit_code_2(flags, message, tmp_path):
 
 
 def test_a_busy_port_is_named():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        with pytest.raises(RuntimeError, match="Choose another with --grpc-port"):
-            reference.serve(f"--grpc-port={taken.getsockname()[1]}").__enter__()
+    refused = pytest.raises(RuntimeError, match="Choose another with --grpc-port")
+    with socket.create_server(("127.0.0.1", 0)) as taken, refused:
+        reference.serve(f"--grpc-port={taken.getsockname()[1]}").__enter__()
 
 
 def test_perfkit_serve_offers_the_servers_flags_defaults_and_faults():

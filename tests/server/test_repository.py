@@ -1,4 +1,4 @@
-"""Serving behaviour that Triton lacks or does otherwise, so the conformance suite cannot hold it."""
+"""Serving that Triton lacks or does otherwise, so the conformance suite cannot hold it."""
 
 import json
 import os

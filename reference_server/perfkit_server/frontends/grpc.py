@@ -123,7 +123,8 @@ class _Control(_Unary):
         try:
             fields = _CONTROL_CALLS[self._name](self._server, request)
             if isinstance(fields, Awaitable):
-                fields = await fields
+                await fields
+                fields = None
             response = getattr(service_pb2, f"{self._name}Response")(**fields or {})
             self._reply([response.SerializeToString()])
         except Exception as error:
@@ -135,7 +136,7 @@ def _regions(server: Server, kind: str, name: str) -> Fields:
 
 
 # Each takes the server and the request, and gives the response's fields.
-_CONTROL_CALLS: dict[str, Callable[[Server, Any], Fields | Awaitable[None] | None]] = {
+_CONTROL_CALLS: dict[str, Callable[[Server, Any], Fields | Awaitable[object] | None]] = {
     "ServerLive": lambda server, _: {"live": True},
     "ServerReady": lambda server, _: {"ready": server.ready},
     "ServerMetadata": lambda server, _: server.metadata(),

@@ -37,11 +37,12 @@ def batching(
     options: Mapping[str, str], delay_us: int, preferred: int = 0, kind: str = "AUTO"
 ) -> str:
     delay_us = _whole_number(options, "queue_delay_us", delay_us, 0, 60_000_000)
+    instances = _whole_number(options, "instances", 1, 1, 64)
     sizes = f"preferred_batch_size: {preferred} " if preferred else ""
     return (
         f"max_batch_size: {MAX_BATCH_SIZE}\n"
         f"dynamic_batching {{ {sizes}max_queue_delay_microseconds: {delay_us} }}\n"
-        f"instance_group {{ kind: KIND_{kind} count: {_whole_number(options, 'instances', 1, 1, 64)} }}"
+        f"instance_group {{ kind: KIND_{kind} count: {instances} }}"
     )
 
 

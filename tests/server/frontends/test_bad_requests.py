@@ -100,7 +100,11 @@ def test_a_models_own_refusal_fails_only_that_request(server):
 
 
 WORDS = st.sampled_from(
-    ["x", "y", "FP32", "BYTES", "name", "datatype", "shape", "data", "parameters", "binary_data", "binary_data_size", "sequence_id", "classification", "shared_memory_region", "shared_memory_byte_size", "timeout", "binary_data_output"]
+    [
+        *("x", "y", "FP32", "BYTES", "name", "datatype", "shape", "data", "parameters", "timeout"),
+        *("binary_data", "binary_data_size", "binary_data_output", "sequence_id", "classification"),
+        *("shared_memory_region", "shared_memory_byte_size"),
+    ]
 )
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 9) | st.integers() | st.floats() | WORDS,
