@@ -82,6 +82,7 @@ class Trace(Section):
 
     file: DataPath = Field(description="CSV or JSON Lines, a request a row.")
     speed: Annotated[Number, Field(gt=0)] = Field(1, description="2 replays twice as fast.")
+    ignore: Several[str] = Field((), description="Columns to pass over.")
 
     @classmethod
     def grow(cls, short: Any) -> Any:

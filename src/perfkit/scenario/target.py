@@ -13,7 +13,6 @@ from perfkit.scenario.fields import (
     LowerCase,
     Nanoseconds,
     Section,
-    Several,
 )
 
 REFERENCE = "reference"
@@ -70,7 +69,7 @@ class Target(Section):
     )
     repository: DataPath | None = Field(None, description="Reference server only: its models.")
     options: dict[str, str] = Field({}, description="Reference server only: --model-option.")
-    fault: Several[str] = Field((), description="Reference server only: NAME or NAME=RATE.")
+    fault: str | None = Field(None, description="Reference server only: NAME or NAME=RATE.")
 
     @classmethod
     def grow(cls, short: Any) -> Any:

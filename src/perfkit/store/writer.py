@@ -1,5 +1,6 @@
 """Writes a run folder while the run goes on."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -14,6 +15,7 @@ import pyarrow as pa
 
 from perfkit.errors import InputError
 from perfkit.store import schema
+from perfkit.store.columns import column, named_column
 from perfkit.store.facts import RunFacts
 from perfkit.store.folder import write_atomically
 from perfkit.store.journal import Journal
@@ -38,25 +40,26 @@ def check_destination(out: Path | None) -> None:
         raise _unwritable(out or DEFAULT_PARENT, error) from error
 
 
-def new_folder(name: str) -> Path:
-    """A fresh folder under reports/, named after the scenario and the time."""
-    stem = re.sub(r"[^\w.-]+", "-", name).strip(".-")[:80] or "run"
+def unused_path(name: str) -> Path:
+    """Under reports/, named after the scenario and the time."""
+    stem = re.sub(r"[^\w.-]+", "-", name).strip(".-")[:60] or "run"
     stem += datetime.now().strftime("-%Y%m%d-%H%M%S")
-    for attempt in itertools.count(1):
-        folder = DEFAULT_PARENT / (stem if attempt == 1 else f"{stem}-{attempt}")
-        try:
-            folder.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        return folder
-    raise AssertionError
+    names = itertools.chain([stem], (f"{stem}-{attempt}" for attempt in itertools.count(2)))
+    return next(DEFAULT_PARENT / each for each in names if not (DEFAULT_PARENT / each).exists())
+
+
+def _new_folder(name: str) -> Path:
+    while True:
+        with contextlib.suppress(FileExistsError):  # Another run took it in the same instant.
+            (folder := unused_path(name)).mkdir(parents=True)
+            return folder
 
 
 class RunWriter:
     def __init__(self, out: Path | None, facts: RunFacts, scenario_text: str) -> None:
         self.facts = facts
         try:
-            self.path = out or new_folder(facts.name)
+            self.path = out or _new_folder(facts.name)
             self.path.mkdir(parents=True, exist_ok=True)
             # Exclusive, so that two runs started together cannot share a folder.
             with (self.path / schema.SCENARIO).open("x", encoding="utf-8") as file:
@@ -78,8 +81,12 @@ class RunWriter:
 
     def add_telemetry(self, readings: Sequence[Reading]) -> None:
         if readings:
-            columns = [list(column) for column in zip(*readings, strict=True)]
-            self._telemetry.append(pa.record_batch(columns, schema=schema.TELEMETRY_SCHEMA))
+            times_ns, *names, values = zip(*readings, strict=True)
+            arrays = [column(np.array(times_ns), pa.int64()), *map(named_column, names)]
+            arrays.append(column(np.array(values), pa.float64()))
+            self._telemetry.append(
+                pa.RecordBatch.from_arrays(arrays, schema=schema.TELEMETRY_SCHEMA)
+            )
 
     def add_evidence(self, name: str, notes: Mapping[str, Any], arrays: Mapping[str, Array]) -> str:
         """Saves NAME.json and, with arrays, NAME.npz. Returns the first, relative to the run."""

@@ -1,1 +1,1 @@
-"""Responses in, findings out. Pure: no clocks, no sockets."""
+"""Responses in, findings out. Nothing here touches a clock or a socket."""

@@ -1,0 +1,60 @@
+"""Shows a job's progress on stderr: a live bar on a terminal, a line for each step elsewhere."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+import click
+
+from perfkit.runner.progress import Progress, Update
+from perfkit.textfiles import printable
+
+
+@contextlib.contextmanager
+def progress_display() -> Iterator[Progress]:
+    with _live_bar() if sys.stderr.isatty() else contextlib.nullcontext(_Lines()) as show:
+        yield show
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self._doing = ""
+
+    def __call__(self, update: Update) -> None:
+        if update.doing != self._doing:
+            self._doing = update.doing
+            with contextlib.suppress(OSError):  # A closed terminal must not cost the run.
+                click.echo(f"{printable(update.doing)}...", err=True)
+
+
+@contextlib.contextmanager
+def _live_bar() -> Iterator[Progress]:
+    from rich import progress as bars
+    from rich.console import Console
+
+    display = bars.Progress(
+        bars.SpinnerColumn(),
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(bar_width=16),
+        bars.TextColumn("{task.fields[detail]}", markup=False),
+        bars.TimeRemainingColumn(compact=True),
+        console=Console(stderr=True),
+        refresh_per_second=4,
+        transient=True,
+        redirect_stdout=False,
+    )
+    shown: dict[str, bars.TaskID] = {}
+
+    def show(update: Update) -> None:
+        if update.doing not in shown:
+            if shown:
+                display.remove_task(shown.popitem()[1])
+            shown[update.doing] = display.add_task(printable(update.doing), total=None, detail="")
+        # Just short of the end, since the spinner stops on a finished task.
+        total = None if update.fraction is None else 1.001
+        display.update(
+            shown[update.doing], total=total, completed=update.fraction, detail=update.detail
+        )
+
+    with display:
+        yield show

@@ -1,0 +1,71 @@
+"""The argument and flags with which commands name a scenario and change it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from perfkit.errors import InputError
+
+if TYPE_CHECKING:
+    from perfkit.scenario.model import Scenario
+
+Callback = TypeVar("Callback", bound=Callable[..., Any])
+
+MAX_PROCESSES = 256
+
+_PARAMETERS = (
+    click.argument("scenario", type=click.Path(path_type=Path)),
+    click.option("--target", metavar="URL", help="Send to this server, not the scenario's."),
+    click.option(
+        "--out",
+        type=click.Path(path_type=Path),
+        metavar="DIR",
+        help="A new or empty folder for the run.  [default: under reports/]",
+    ),
+    click.option("--duration", metavar="D", help="Of each stage, as in 30s."),
+    click.option("--fault", metavar="NAME[=RATE]", help="Make the reference server misbehave."),
+    click.option(
+        "--set",
+        "settings",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="Replace any key, as in load.batch_size=[1,2,4]. Repeatable.",
+    ),
+    click.option(
+        "--processes",
+        type=click.IntRange(1, MAX_PROCESSES),
+        default=1,
+        metavar="N",
+        help="Share the load among this many local processes.",
+    ),
+)
+
+
+def scenario_flags(callback: Callback) -> Callback:
+    for parameter in reversed(_PARAMETERS):
+        callback = parameter(callback)
+    return callback
+
+
+def flagged_scenario(
+    scenario: Path,
+    target: str | None,
+    duration: str | None,
+    fault: str | None,
+    settings: tuple[str, ...],
+) -> "Scenario":
+    from perfkit.scenario.document import parse_yaml
+    from perfkit.scenario.model import Scenario
+    from perfkit.scenario.retarget import target_overrides
+
+    overrides: dict[str, Any] = target_overrides(scenario, target) if target else {}
+    overrides |= {"load.duration": duration} if duration else {}
+    overrides |= {"target.fault": fault} if fault else {}
+    for setting in settings:
+        key, has_value, text = setting.partition("=")
+        if not has_value or not key.strip():
+            raise InputError("--set takes KEY=VALUE, as in --set load.concurrency=8.")
+        overrides[key.strip()] = parse_yaml(text, f"--set {key}")
+    return Scenario.from_file(scenario, overrides)

@@ -1,0 +1,201 @@
+"""The hot path: send ready bytes, compare the reply's bytes, store a row.
+
+A healthy request makes no task, future, dict or array. Its ticket is a plain tuple:
+(sent_ns, number, intended_ns, payload id, target, tag, request id, sequence step or None).
+"""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from time import monotonic_ns
+from typing import Any, NamedTuple
+
+from perfkit.load.orders import NUMBERS_PER_WORKER, PayloadOrder
+from perfkit.load.records import BROKEN_SEQUENCE, ROW, Recorder, Status
+from perfkit.load.sequences import Sequences, Step
+from perfkit.tensors import InferRequest
+from perfkit.wire.calls import ID_FORMAT, ID_WIDTH, MAX_REPLY_BYTES, Failure, Ticket
+from perfkit.wire.endpoint import Endpoint
+from perfkit.wire.options import WireOptions
+from perfkit.wire.senders.choose import new_sender
+
+_FLUSH_AT_BYTES = 2 * 1024**2
+_MATCHED, _DIFFERED = int(Status.MATCHED), int(Status.DIFFERED)
+_pack_row = ROW.pack
+
+
+class Expected(NamedTuple):
+    """A payload's baseline reply, around its request id."""
+
+    size_bytes: int
+    header_length: int
+    before_id: bytes
+    after_id: bytes | None  # None where the server echoes no id.
+
+    @classmethod
+    def around(cls, body: bytes, header_length: int, id_offset: int | None) -> "Expected":
+        if id_offset is None:
+            return cls(len(body), header_length, body, None)
+        return cls(len(body), header_length, body[:id_offset], body[id_offset + ID_WIDTH :])
+
+
+class Engine:
+    def __init__(
+        self,
+        endpoints: Sequence[Endpoint],
+        options: WireOptions,
+        worker: int,
+        sequences: Sequences,
+        flush: Callable[[], None],
+    ) -> None:
+        self.max_reply_bytes = MAX_REPLY_BYTES
+        self.senders = [new_sender(endpoint, options, self) for endpoint in endpoints]
+        self.sequences = sequences
+        self.recorder = Recorder()
+        self.expected: dict[int, Expected] = {}
+        self.payload_ids: Iterator[int] = iter(())
+        self.targets: Iterator[int] = iter(())
+        self.live_sequences = 1
+        self.in_flight = 0
+        # Told the tag of each request that has ended.
+        self.on_end: Callable[[int], None] = lambda tag: None
+        self._flush = flush
+        self._rows = self.recorder.rows
+        self._number = worker * NUMBERS_PER_WORKER
+        self._sends = [sender.send for sender in self.senders]
+        self._encoded: list[dict[int, Any]] = []  # For each target, by payload id.
+        self._steps: dict[int, InferRequest] = {}
+
+    def load_pool(self, pool: Sequence[tuple[PayloadOrder, InferRequest]]) -> None:
+        steps = {order.id: order for order, request in pool if "sequence_id" in request.parameters}
+        self._steps = {order.id: request for order, request in pool if order.id in steps}
+        self.sequences.next_ids = {order.id: order.next_id for order in steps.values()}
+        self.expected, self._encoded = {}, []
+        for sender in self.senders:
+            sender.place((request, order.output_bytes) for order, request in pool)
+            self._encoded.append({o.id: sender.encode(r) for o, r in pool if o.id not in steps})
+        gc.collect()
+        gc.freeze()  # So that a collection during the load has next to nothing to look at.
+
+    def send_next(self, intended_ns: int, sent_ns: int, tag: int) -> None:
+        if self._steps:
+            self._send_among_sequences(intended_ns, sent_ns, tag)
+            return
+        # `_send`, written out: a call more would show in the cost of each request.
+        number = self._number
+        self._number = number + 1
+        self.in_flight += 1
+        payload_id, target = next(self.payload_ids), next(self.targets)
+        request_id = ID_FORMAT % number
+        ticket = (sent_ns, number, intended_ns, payload_id, target, tag, request_id, None)
+        self._sends[target](self._encoded[target][payload_id], request_id, ticket)
+
+    def send_step(self, step: Step, intended_ns: int, sent_ns: int, tag: int) -> None:
+        """The sequence id is part of the request, so a step is encoded as it is sent."""
+        request = self._steps[step.payload_id]
+        sequence_id = type(request.parameters["sequence_id"])(step.sequence_id)
+        request = replace(request, parameters=request.parameters | {"sequence_id": sequence_id})
+        encoded = self.senders[step.target].encode(request)
+        tag |= BROKEN_SEQUENCE if step.is_broken else 0
+        self._send(encoded, (intended_ns, sent_ns), step.payload_id, step.target, tag, step)
+
+    def skip_next(self, intended_ns: int, tag: int, status: Status) -> None:
+        """Records a request that was due and is never sent."""
+        number, now_ns = self._number, monotonic_ns()
+        self._number += 1
+        payload_id, target = next(self.payload_ids), next(self.targets)
+        row = _pack_row(now_ns, number, intended_ns, now_ns, payload_id, 0, 0, target, tag, status)
+        self._rows.append(row)
+
+    def give_up(self, sent_before_ns: int, status: Status) -> None:
+        overdue = [
+            ticket
+            for sender in self.senders
+            for ticket in sender.abandon(lambda ticket: ticket[0] < sent_before_ns)
+        ]
+        for ticket in overdue:
+            self._end_unanswered(ticket, status, 0)
+
+    def on_reply(self, ticket: Ticket, body: bytes, header_length: int) -> None:
+        done_ns = monotonic_ns()
+        sent_ns, number, intended_ns, payload_id, target, tag, request_id, step = ticket
+        size, status = len(body), _DIFFERED
+        if expected := self.expected.get(payload_id):
+            expected_size, expected_header_length, before_id, after_id = expected
+            if size != expected_size or header_length != expected_header_length:
+                pass
+            elif after_id is None:
+                status = _MATCHED if body == before_id else _DIFFERED
+            elif body.endswith(after_id) and body.startswith(before_id + request_id):
+                status = _MATCHED
+        if status == _MATCHED:
+            size = 0
+        self._rows.append(
+            _pack_row(
+                sent_ns,
+                number,
+                intended_ns,
+                done_ns,
+                payload_id,
+                size,
+                header_length,
+                target,
+                tag,
+                status,
+            )
+        )
+        if size:
+            self.recorder.bodies.append(body)
+            self.recorder.body_bytes += size
+        if step:
+            self.sequences.after(step, was_answered=True)
+        self.in_flight -= 1
+        self.on_end(tag)
+        if size and self.recorder.body_bytes > _FLUSH_AT_BYTES:
+            self._flush()
+
+    def on_failure(self, ticket: Ticket, failure: Failure) -> None:
+        failures = self.recorder.failures
+        self._end_unanswered(ticket, Status.FAILED, failures.setdefault(failure, len(failures)))
+
+    def on_streamed(self, ticket: Ticket, first_response_ns: int, responses: int) -> None:
+        self.recorder.streamed.append((ticket[1], first_response_ns, responses))
+
+    def _end_unanswered(self, ticket: Ticket, status: Status, detail: int) -> None:
+        sent_ns, number, intended_ns, payload_id, target, tag, _, step = ticket
+        times = (intended_ns, monotonic_ns())
+        self._rows.append(
+            _pack_row(sent_ns, number, *times, payload_id, 0, detail, target, tag, status)
+        )
+        if step:
+            self.sequences.after(step, was_answered=False)
+        self.in_flight -= 1
+        self.on_end(tag)
+
+    def _send_among_sequences(self, intended_ns: int, sent_ns: int, tag: int) -> None:
+        sequences = self.sequences
+        if sequences.ready and (sequences.live >= self.live_sequences or not sequences.has_free_id):
+            self.send_step(sequences.ready.popleft(), intended_ns, sent_ns, tag)
+            return
+        payload_id, target = next(self.payload_ids), next(self.targets)
+        if payload_id in self._steps:
+            self.send_step(sequences.begin(payload_id, target), intended_ns, sent_ns, tag)
+        else:
+            encoded = self._encoded[target][payload_id]
+            self._send(encoded, (intended_ns, sent_ns), payload_id, target, tag, None)
+
+    def _send(
+        self,
+        encoded: Any,
+        times_ns: tuple[int, int],
+        payload_id: int,
+        target: int,
+        tag: int,
+        step: Step | None,
+    ) -> None:
+        (intended_ns, sent_ns), number = times_ns, self._number
+        self._number += 1
+        self.in_flight += 1
+        request_id = ID_FORMAT % number
+        ticket = (sent_ns, number, intended_ns, payload_id, target, tag, request_id, step)
+        self._sends[target](encoded, request_id, ticket)

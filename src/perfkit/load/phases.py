@@ -1,0 +1,53 @@
+"""Which phase a request belongs to, by its intended time or by how many went before. Pure."""
+
+from perfkit.load.orders import StageOrder
+from perfkit.store.schema import Phase
+
+OVER = -1  # In place of a phase: nothing new is sent.
+NEVER_NS = 2**63
+
+# An open loop that has overloaded the server must not go on feeding the backlog for long.
+_OPEN_COOLDOWN_SHARE = 0.1
+
+
+class Phases:
+    """`phase` holds while the time is before `until_ns` and `left` is not 0.
+
+    The engine counts `left` down itself, and calls `advance` only when either has run out.
+    """
+
+    def __init__(self, order: StageOrder, start_ns: int) -> None:
+        self._order = order
+        self.phase = int(Phase.WARMUP)
+        self.until_ns = NEVER_NS if order.warmup_count else start_ns + order.warmup_ns
+        self.left = order.warmup_count or -1
+        self.window_start_ns: int | None = None
+        self.window_end_ns: int | None = None
+
+    def advance(self, now_ns: int) -> None:
+        while self.phase != OVER and (now_ns >= self.until_ns or not self.left):
+            boundary_ns = min(now_ns, self.until_ns)
+            if self.phase == Phase.WARMUP:
+                self._measure(boundary_ns)
+            elif self.phase == Phase.MEASURED and self.left:
+                self.cool_down(boundary_ns)
+            else:  # A count was reached, and exactly that many are sent; or the cool-down ended.
+                self.end()
+
+    def cool_down(self, now_ns: int) -> None:
+        """Keeps the load on, since a draining server batches differently."""
+        self.phase, self.left, self.window_end_ns = int(Phase.COOLDOWN), -1, now_ns
+        self.until_ns = NEVER_NS
+        if self._order.concurrency is None:
+            window_ns = now_ns - (self.window_start_ns or now_ns)
+            self.until_ns = now_ns + int(window_ns * _OPEN_COOLDOWN_SHARE)
+
+    def end(self) -> None:
+        # The time is always up, so that the engine's one test covers this phase too.
+        self.phase, self.until_ns = OVER, 0
+
+    def _measure(self, now_ns: int) -> None:
+        order = self._order
+        self.phase, self.window_start_ns = int(Phase.MEASURED), now_ns
+        self.until_ns = NEVER_NS if order.duration_ns is None else now_ns + order.duration_ns
+        self.left = -1 if order.count is None else order.count

@@ -1,0 +1,110 @@
+"""The rows that a worker hands back, as it packs them and as the run reads them."""
+
+import struct
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property
+
+import numpy as np
+
+from perfkit.load.messages import Message, packed
+from perfkit.tensors import Array
+from perfkit.wire.calls import Failure, Reply
+
+
+class Status(IntEnum):
+    MATCHED = 0  # The reply's bytes were the expected ones.
+    DIFFERED = 1  # They were not, so the reply comes along.
+    FAILED = 2
+    TIMED_OUT = 3
+    DROPPED = 4
+    CANCELLED = 5
+
+
+# The bits of a row's tag. The phase takes the lowest ones.
+PHASE_BITS = 0x07
+HELD = 0x08
+BROKEN_SEQUENCE = 0x10  # An earlier step failed, so there is no telling the right answer.
+
+_COLUMNS = {
+    "sent_ns": "q",
+    "number": "q",
+    "intended_ns": "q",
+    "done_ns": "q",
+    "payload": "i",
+    "body_bytes": "i",
+    "detail": "i",  # A reply's header length, or a failure's place in the list of them.
+    "target": "h",
+    "tag": "B",
+    "status": "B",
+}
+ROW = struct.Struct("<" + "".join(_COLUMNS.values()))
+_ROW_DTYPE = np.dtype([(name, f"<{code}") for name, code in _COLUMNS.items()])
+_JOIN_BELOW_BYTES = 4096  # Many small buffers cost more to write than to join.
+
+
+class Recorder:
+    """Collects rows between two flushes. The engine appends to the lists directly."""
+
+    def __init__(self) -> None:
+        self.rows: list[bytes] = []
+        self.bodies: list[bytes] = []
+        self.body_bytes = 0
+        self.failures: dict[Failure, int] = {}
+        self.streamed: list[tuple[int, int, int]] = []  # Number, first response, responses.
+
+    def flush(self, origin_ns: int) -> list[bytes]:
+        fields = {
+            "origin_ns": origin_ns,
+            "rows": len(self.rows),
+            "failures": [(each.status, each.text) for each in self.failures],
+            "streamed": self.streamed,
+        }
+        are_small = self.body_bytes < _JOIN_BELOW_BYTES * len(self.bodies)
+        bodies = [b"".join(self.bodies)] if are_small else self.bodies
+        message = packed("records", fields, [b"".join(self.rows), *bodies])
+        for collection in (self.rows, self.bodies, self.failures, self.streamed):
+            collection.clear()
+        self.body_bytes = 0
+        return message
+
+
+@dataclass(frozen=True)
+class Records:
+    rows: Array  # Times are from the start of the run.
+    bodies: Array  # The replies that differed, end to end.
+    failures: list[Failure]
+    streamed: dict[int, tuple[int, int]]  # By number: the first response's time, and how many.
+
+    @classmethod
+    def of(cls, message: Message) -> "Records":
+        fields, origin_ns = message.fields, message.fields["origin_ns"]
+        rows = np.frombuffer(message.data, _ROW_DTYPE, fields["rows"]).copy()
+        for column in ("intended_ns", "sent_ns", "done_ns"):
+            rows[column] -= origin_ns
+        return cls(
+            rows=rows,
+            bodies=np.frombuffer(message.data, np.uint8, offset=rows.nbytes),
+            failures=[Failure(*each) for each in fields["failures"]],
+            streamed={number: (at - origin_ns, n) for number, at, n in fields["streamed"]},
+        )
+
+    def detached(self) -> "Records":
+        """With bodies of its own, in place of a view of the message."""
+        return replace(self, bodies=self.bodies.copy())
+
+    @cached_property
+    def body_offsets(self) -> Array:
+        offsets: Array = (
+            np.cumsum(self.rows["body_bytes"], dtype=np.int64) - self.rows["body_bytes"]
+        )
+        return offsets
+
+    def reply(self, index: int) -> Reply:
+        start, row = int(self.body_offsets[index]), self.rows[index]
+        return Reply(
+            self.bodies[start : start + int(row["body_bytes"])].tobytes(), int(row["detail"])
+        )
+
+    def failure(self, index: int) -> Failure:
+        return self.failures[int(self.rows[index]["detail"])]

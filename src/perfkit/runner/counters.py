@@ -1,0 +1,76 @@
+"""Reads the servers' statistics around a stage and at the edges of its measured window."""
+
+import contextlib
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from perfkit.runner.servers import Server
+from perfkit.store.facts import ServerCounters, StageCounters
+from perfkit.wire.control import ControlError
+
+_READ_TIMEOUT_S = 2
+_SETTLE_STEP_S = 0.05
+_BACKLOG_STEP_S = 0.5
+
+Snapshot = dict[tuple[int, str], ServerCounters]  # By target and model.
+
+
+class CounterReader:
+    def __init__(self, servers: Sequence[Server], inner_models: Iterable[str] = ()) -> None:
+        """`inner_models` are those that the scenario's models call, where no config says so."""
+        self._servers = servers
+        self._models = [
+            (target, name)
+            for target, server in enumerate(servers)
+            if server.offers("statistics")
+            for name in dict.fromkeys([*_with_ensemble_steps(server), *inner_models])
+        ]
+
+    def read(self) -> Snapshot:
+        snapshot, silent = {}, set()
+        for target, name in self._models:
+            try:
+                if target not in silent:
+                    control = self._servers[target].control.within(_READ_TIMEOUT_S)
+                    snapshot[target, name] = control.counters(name)
+            except ControlError as error:
+                silent |= set() if error.failure.was_answered else {target}
+        return snapshot
+
+    def read_settled(self, has_backlog: bool, most_s: float) -> Snapshot:
+        """A server may count a request after it answers, and goes on with those that timed out."""
+        deadline, latest = time.monotonic() + most_s, self.read()
+        while latest and time.monotonic() < deadline:
+            time.sleep(_BACKLOG_STEP_S if has_backlog else _SETTLE_STEP_S)
+            previous, latest = latest, self.read()
+            if latest == previous:
+                break
+        return latest
+
+    def changes(
+        self, before: Snapshot, window_start: Snapshot, window_end: Snapshot, after: Snapshot
+    ) -> list[StageCounters]:
+        def change(key: tuple[int, str], first: Snapshot, last: Snapshot) -> ServerCounters | None:
+            return last[key].since(first[key]) if key in first and key in last else None
+
+        return [
+            StageCounters(
+                target=key[0],
+                model=key[1],
+                whole=change(key, before, after),
+                window=change(key, window_start, window_end),
+            )
+            for key in self._models
+        ]
+
+
+def _with_ensemble_steps(server: Server) -> list[str]:
+    configs: dict[str, Any] = {model.name: model.config for model in server.models.values()}
+    names = list(configs)
+    for name in names:  # It grows as steps are found.
+        with contextlib.suppress(ControlError, AttributeError, KeyError, TypeError):
+            config = configs[name] if name in configs else server.control.model_config(name)
+            steps = (step["model_name"] for step in config["ensemble_scheduling"]["step"])
+            names += [step for step in dict.fromkeys(steps) if step not in names]
+    return names

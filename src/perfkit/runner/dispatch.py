@@ -1,0 +1,149 @@
+"""The conversation with the workers, in the runner's terms: pools, lone requests and stages."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+
+from perfkit.load.crew import Crew, WorkerLost
+from perfkit.load.messages import Message
+from perfkit.load.records import PHASE_BITS, Records, Status
+from perfkit.runner import orders
+from perfkit.runner.intake import TIMED_OUT
+from perfkit.runner.interrupts import Interrupts
+from perfkit.runner.vigil import Vigil
+from perfkit.store.schema import Phase
+from perfkit.verify.baseline import Answer, Baseline
+from perfkit.wire.calls import Failure
+from perfkit.wire.endpoint import Endpoint
+from perfkit.wire.options import WireOptions
+from perfkit.workload.pool import Pool
+from perfkit.workload.schedule import share_of
+
+POLL_S = 0.1
+_LARGEST_SEQUENCE_ID = 2**31 - 1  # A model may take it as INT32.
+
+
+class Halt(Exception):
+    """The job was interrupted, or its server has stopped. What there is must still be saved."""
+
+
+class Dispatch:
+    def __init__(
+        self, crew: Crew, origin_ns: int, timeout_ns: int, vigil: Vigil, interrupts: Interrupts
+    ) -> None:
+        self.crew = crew
+        self.vigil = vigil
+        self.timeout_ns = timeout_ns
+        self._origin_ns = origin_ns
+        self._interrupts = interrupts
+
+    @property
+    def must_stop(self) -> bool:
+        return self._interrupts.requested or self.vigil.ends_the_run
+
+    def now_ns(self) -> int:
+        return time.monotonic_ns() - self._origin_ns
+
+    def open(
+        self,
+        endpoints: Sequence[Endpoint],
+        options: WireOptions,
+        sequence_ids: Sequence[int] | None,
+    ) -> None:
+        # By default not from the seed: two runs on one server must not share sequences.
+        sequence_ids = sequence_ids or (1 + secrets.randbelow(2**30), _LARGEST_SEQUENCE_ID)
+        shared = {
+            "endpoints": list(map(asdict, endpoints)),
+            "options": asdict(options),
+            "sequence_ids": sequence_ids,
+            "workers": len(self.crew),
+        }
+        own = [
+            (
+                shared
+                | {"worker": index, "origin_ns": self._origin_ns + link.facts.clock_offset_ns},
+                [],
+            )
+            for index, link in enumerate(self.crew.links)
+        ]
+        self._ask("open", dict(enumerate(own)))
+
+    def hand_out(self, pool: Pool, output_row_bytes: int, to_first: bool) -> None:
+        """The first worker gets every payload, to send alone; the others only their own."""
+        if to_first:
+            self._ask("pool", {0: orders.pool_order(pool.payloads.values(), output_row_bytes)})
+            return
+        for worker in range(1, len(self.crew)):
+            payloads = [pool.payloads[each] for each in self._own_ids(pool, worker)]
+            self._ask("pool", {worker: orders.pool_order(payloads, output_row_bytes)})
+
+    def prime(self, baseline: Baseline, concurrency: int | None) -> None:
+        """Tells each worker what replies to expect, and has it open its connections."""
+        own = {}
+        for worker in range(len(self.crew)):
+            ids = [
+                each for each in self._own_ids(baseline.pool, worker) if each in baseline.answers
+            ]
+            in_flight = concurrency and share_of(concurrency, worker, len(self.crew))
+            own[worker] = orders.expect_order((baseline.answers[each] for each in ids), in_flight)
+        self._ask("expect", own)
+
+    def send_alone(
+        self, first_id: int, target: int, phase: Phase, keep: Callable[[Records], object]
+    ) -> list[Answer]:
+        """Raises Halt, after `keep` has had the records, if the job must stop."""
+        self.crew.tell(0, "stage", *orders.alone_order(first_id, target, self.timeout_ns))
+        answers = []
+        for message in self._until_done():
+            records = Records.of(message).detached()
+            records.rows["tag"] = records.rows["tag"] & (0xFF ^ PHASE_BITS) | phase
+            self.vigil.note(records)
+            keep(records)
+            answers += [_answer(records, index) for index in range(len(records.rows))]
+        self.vigil.settle(self.now_ns())
+        if self.must_stop:
+            raise Halt
+        return answers
+
+    def tell_all(self, kind: str) -> None:
+        for worker in self.crew.present:
+            with contextlib.suppress(WorkerLost):  # The stage's own loop sees who is missing.
+                self.crew.tell(worker, kind, {})
+
+    def _until_done(self) -> Iterator[Message]:
+        is_aborted = False
+        while True:
+            if self._interrupts.requested and not is_aborted:
+                self.crew.tell(0, "abort", {})
+                is_aborted = True
+            for _, message in self.crew.listen(POLL_S):
+                if message.kind == "done":
+                    return
+                if message.kind == "records" and message.fields["rows"]:
+                    yield message
+
+    def _ask(self, kind: str, own_orders: dict[int, orders.Order]) -> None:
+        for worker, order in own_orders.items():
+            self.crew.tell(worker, kind, *order)
+        waiting = set(own_orders)
+        while waiting:
+            if self._interrupts.requested:
+                raise Halt
+            waiting -= {worker for worker, said in self.crew.listen(POLL_S) if said.kind == "ready"}
+
+    def _own_ids(self, pool: Pool, worker: int) -> list[int]:
+        first_ids = {
+            each for group in orders.own_groups(pool, worker, len(self.crew)) for each in group
+        }
+        return [step.id for first_id in sorted(first_ids) for step in pool.chain(first_id)]
+
+
+def _answer(records: Records, index: int) -> Answer:
+    row = records.rows[index]
+    failure: Failure = records.failure(index) if row["status"] == Status.FAILED else TIMED_OUT
+    result = records.reply(index) if row["status"] == Status.DIFFERED else failure
+    return Answer(
+        int(row["payload"]), int(row["number"]), int(row["done_ns"] - row["sent_ns"]), result
+    )

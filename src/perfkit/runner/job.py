@@ -1,0 +1,268 @@
+"""A job in progress: servers met, workers ready, and one run folder that stages are added to.
+
+`run`, `analyze`, `capacity` and `shrink` differ only in which stages they ask for.
+"""
+
+import contextlib
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from perfkit.errors import PerfkitError
+from perfkit.findings import Finding
+from perfkit.load.crew import Crew, WorkerLost, WorkerSource, local_workers
+from perfkit.load.records import Records
+from perfkit.runner import description, staging
+from perfkit.runner.counters import CounterReader
+from perfkit.runner.dispatch import Dispatch, Halt
+from perfkit.runner.interrupts import Interrupts
+from perfkit.runner.oracle import OnnxOracle
+from perfkit.runner.progress import Progress, Update, silently, spell_stage
+from perfkit.runner.recheck import acquit, recheck
+from perfkit.runner.recording import FinishedRun, Recording
+from perfkit.runner.reference_server import reference_server
+from perfkit.runner.servers import Server, meet, model_names, require_alike, wire_options
+from perfkit.runner.stage import StageRun, Watcher
+from perfkit.runner.vigil import Vigil
+from perfkit.scenario.load import Stage
+from perfkit.scenario.model import Scenario, where
+from perfkit.store.facts import RunFacts, StageFacts
+from perfkit.store.schema import NO_STAGE, Phase
+from perfkit.store.writer import check_destination
+from perfkit.telemetry.sampling import Telemetry
+from perfkit.verify.baseline import Answer, Baseline, take_baseline
+from perfkit.verify.verifier import Verifier
+from perfkit.wire.calls import Reply
+from perfkit.wire.codec import decoder
+from perfkit.workload.pool import Pool
+from perfkit.workload.recipe import recipes_of
+
+
+@contextlib.contextmanager
+def open_job(
+    scenario: Scenario,
+    out: Path | None = None,
+    *,
+    workers: WorkerSource | None = None,
+    progress: Progress = silently,
+    inner_models: Iterable[str] = (),
+) -> Iterator["Job"]:
+    """Raises InputError or RunError, and leaves nothing behind, if the run cannot be made."""
+    check_destination(out)
+    with contextlib.ExitStack() as stack:
+        interrupts = stack.enter_context(Interrupts())
+        links = stack.enter_context((workers or partial(local_workers, 1))())
+        servers = []
+        for target in scenario.target:
+            reference = None
+            if target.is_reference:
+                progress(Update("Starting the reference server"))
+                names = [model.name for model in model_names(scenario)]
+                reference = stack.enter_context(reference_server(target, names))
+            progress(Update("Asking the server about the model"))
+            servers.append(meet(scenario, target, reference))
+        require_alike(scenario, servers)
+        crew = stack.enter_context(contextlib.closing(Crew(links)))
+        yield Job(scenario, out, servers, crew, stack, interrupts, progress, inner_models)
+
+
+class Job:
+    def __init__(
+        self,
+        scenario: Scenario,
+        out: Path | None,
+        servers: list[Server],
+        crew: Crew,
+        stack: contextlib.ExitStack,
+        interrupts: Interrupts,
+        progress: Progress,
+        inner_models: Iterable[str],
+    ) -> None:
+        self.scenario = scenario
+        self.servers = servers
+        self.staged: staging.Staged | None = None
+        self.counters = CounterReader(servers, inner_models)
+        self._out = out
+        self._interrupts = interrupts
+        self._progress = progress
+        self._options = wire_options(scenario, servers)
+        self._recipes = recipes_of(scenario, servers[0].models)
+        staging.require_stages_fit(scenario, self._recipes, len(crew))
+        self._hashes = description.data_hashes(scenario, self._recipes)
+        path, place = scenario.checks.oracle, where(scenario, "checks", "oracle")
+        self._oracle = OnnxOracle(path, scenario.model.name, place) if path else None
+        self._shapes_seen: dict[str, description.ShapeSet] = {r.name: set() for r in self._recipes}
+        self._is_halted = False
+
+        origin_ns = time.monotonic_ns()
+        facts = description.opening_facts(scenario, servers, self._options)
+        facts.workers = [link.facts for link in crew.links]
+        threads = stack.enter_context(ThreadPoolExecutor(2))
+        self._vigil = Vigil(servers, scenario.load.timeout_ns, threads)
+        self._threads = threads
+        telemetry = stack.enter_context(_telemetry(servers, origin_ns))
+        self._recording = Recording(scenario, facts, telemetry)
+        self._dispatch = Dispatch(
+            crew, origin_ns, scenario.load.timeout_ns, self._vigil, interrupts
+        )
+        sequences = [recipe.sequence for recipe in self._recipes if recipe.sequence]
+        ids = next((each.ids for each in sequences if each.ids), None)
+        self._dispatch.open([server.control.endpoint for server in servers], self._options, ids)
+
+    @property
+    def facts(self) -> RunFacts:
+        return self._recording.facts
+
+    @property
+    def can_go_on(self) -> bool:
+        is_stopped = self._is_halted or self._vigil.ends_the_run or self._interrupts.requested
+        return self.facts.state == "running" and not is_stopped
+
+    def now_ns(self) -> int:
+        """On the clock of the stored rows."""
+        return self._dispatch.now_ns()
+
+    def note(self, finding: Finding) -> None:
+        self._recording.note(finding)
+
+    def run_stage(
+        self, stage: Stage, watcher: Watcher | None = None, title: str = ""
+    ) -> StageFacts | None:
+        """None if the job cannot go on. `watcher` sees the rows as they are stored."""
+        stages_before = len(self.facts.stages)
+        try:
+            if self.can_go_on and (not self.staged or self.staged.batch_size != stage.batch_size):
+                self._stage_pool(stage)
+            if self.can_go_on:
+                self._load(stage, watcher, title or spell_stage(stage).capitalize())
+        except Halt:
+            self._is_halted = True
+        except PerfkitError as error:
+            if not self._recording.has_begun:
+                raise
+            self._break_off(error)
+        return self.facts.stages[-1] if len(self.facts.stages) > stages_before else None
+
+    def finish(self) -> FinishedRun:
+        """Seals the folder and writes the reports."""
+        if not self._recording.has_begun:
+            raise KeyboardInterrupt  # Nothing else ends a job before its first baseline.
+        self._progress(Update("Writing the report"))
+        self._recording.diagnoses = list(self._vigil.diagnoses.values())
+        return self._recording.close(self._interrupts.requested)
+
+    def _stage_pool(self, stage: Stage) -> None:
+        scenario, dispatch = self.scenario, self._dispatch
+        self._progress(Update("Making the payloads"))
+        first_id = max(self.staged.baseline.pool.payloads) + 1 if self.staged else 0
+        in_flight = max(staging.most_in_flight(scenario), len(dispatch.crew))
+        self.staged = None
+        pool, replay = staging.pool_for(scenario, self._recipes, stage, in_flight, first_id)
+        staging.require_sendable(scenario, pool, self._options)
+        dispatch.hand_out(pool, scenario.transport.output_memory_bytes, to_first=True)
+        baseline, records, answers = self._take_baseline(pool)
+        if not self._recording.has_begun:
+            staging.require_accepted(pool, answers)
+            self._begin()
+        self.staged = staging.Staged(stage.batch_size, baseline, replay)
+        self._recording.use(baseline)
+        for each in records:
+            self._recording.take(each)
+        self._recording.commit(NO_STAGE)
+        self.facts.baselines.append(staging.baseline_facts(self.staged, answers))
+        payloads = baseline.pool.payloads.values()
+        self.facts.requests = [
+            description.request_facts(r, payloads, self._shapes_seen[r.name]) for r in self._recipes
+        ]
+        known_in_flight = staging.most_in_flight(scenario, open_loop_guess=1)
+        for finding in (*baseline.findings, *staging.pool_findings(self.staged, known_in_flight)):
+            self.note(finding)
+        # With no answer to any payload, a load would only repeat the errors.
+        self._is_halted |= not any(isinstance(answer.result, Reply) for answer in answers)
+        if self.can_go_on:
+            dispatch.hand_out(baseline.pool, scenario.transport.output_memory_bytes, to_first=False)
+
+    def _take_baseline(self, pool: Pool) -> tuple[Baseline, list[Records], list[Answer]]:
+        records: list[Records] = []
+        answers: list[Answer] = []
+
+        def send_alone(first_id: int) -> list[Answer]:
+            fraction = min(len(answers) / (2 * len(pool.payloads)), 1)
+            self._progress(Update("Taking the baseline", fraction, f"{len(answers)} sent alone"))
+            fresh = self._dispatch.send_alone(first_id, 0, Phase.BASELINE, records.append)
+            answers.extend(fresh)
+            return fresh
+
+        decode, scenario = decoder(self._options), self.scenario
+        self._vigil.use(pool)
+        try:
+            budget_ns = scenario.pool.baseline_ns
+            baseline = take_baseline(
+                pool, send_alone, decode, scenario.checks, budget_ns, self._oracle
+            )
+        except Halt:
+            self._is_halted = True
+            baseline = Baseline(pool, Verifier(decode), {}, [], [])
+        return baseline, records, answers
+
+    def _begin(self) -> None:
+        self._interrupts.deferred = True
+        self._recording.begin(self._out, self._hashes)
+        saved = self.scenario.data_sha256
+        if changed := [
+            name for name, digest in self._hashes.items() if saved.get(name, digest) != digest
+        ]:
+            message = f"{', '.join(changed)} changed since this scenario was saved with its run."
+            fix = "Restore the data to repeat that run, or remove `data_sha256`."
+            self.note(Finding(kind="data-changed", severity="warning", message=message, fix=fix))
+
+    def _load(self, stage: Stage, watcher: Watcher | None, title: str) -> None:
+        assert self.staged
+        run = StageRun(
+            stage, self.staged, self._dispatch, self._recording, self.counters, self._threads
+        )
+        totals = run.carry_out(
+            watcher, lambda fraction, detail: self._progress(Update(title, fraction, detail))
+        )
+        if self.can_go_on:
+            self._progress(Update(title, 1, "checking the failures alone"))
+            intake, baseline = self._recording.intake, self.staged.baseline
+            try:
+                acquitted, finding = acquit(intake, baseline, self._send_again)
+                if finding:
+                    self._recording.acquitted_payloads |= acquitted
+                    self.note(finding)
+                    self.staged = replace(self.staged, batch_size=-1)  # The next stage retakes it.
+                recheck(intake, baseline, self._send_again, totals)
+            finally:
+                self._recording.commit(NO_STAGE)
+        self._recording.diagnoses = list(self._vigil.diagnoses.values())
+        self._recording.save_facts()
+
+    def _send_again(self, payload_id: int, target: int) -> Answer | None:
+        assert self.staged
+        first_id = payload_id - self.staged.baseline.pool.payloads[payload_id].step
+        answers = self._dispatch.send_alone(first_id, target, Phase.RECHECK, self._recording.take)
+        return next((answer for answer in answers if answer.payload_id == payload_id), None)
+
+    def _break_off(self, error: PerfkitError) -> None:
+        if isinstance(error, WorkerLost):
+            message = f"Worker {error.index} on {error.host} went away, so the load was ended."
+            fix = "Check whether it was killed or lost its network, and run again."
+            self._recording.break_off("worker-lost", f"{message} What it had sent is kept.", fix)
+        else:
+            message = f"The run could not go on: {error}"
+            self._recording.break_off("run-broken", message, "The stages before this are kept.")
+
+
+def _telemetry(servers: list[Server], origin_ns: int) -> Telemetry:
+    reference = servers[0].reference
+    return Telemetry(
+        origin_ns,
+        local_gpus=any(server.facts.local for server in servers),
+        metrics_urls={each.facts.url: each.metrics_url for each in servers if each.metrics_url},
+        server_pid=reference.process.pid if reference else None,
+    )

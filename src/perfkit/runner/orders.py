@@ -1,0 +1,139 @@
+"""Turns a pool and a stage into each worker's orders. Pure."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from typing import Any
+
+from perfkit.load.orders import OPEN_LOOP_MAX_IN_FLIGHT, PayloadOrder, StageOrder
+from perfkit.scenario.load import Stage
+from perfkit.tensors import DTYPES
+from perfkit.verify.baseline import Answer
+from perfkit.verify.screen import id_offset_of
+from perfkit.wire.calls import MAX_REPLY_BYTES, Reply
+from perfkit.workload.payloads import Payload
+from perfkit.workload.pool import Pool
+from perfkit.workload.replay import Replay
+from perfkit.workload.schedule import Corners, share_of
+
+Order = tuple[dict[str, Any], list[bytes]]  # A message's fields and bytes.
+
+_SMALLEST_REPLY_LIMIT_BYTES = 64 * 1024**2
+_REPLY_HEADROOM = 16
+
+
+def pool_order(payloads: Iterable[Payload], output_row_bytes: int) -> Order:
+    entries, pieces = [], []
+    for payload in payloads:
+        request = payload.request
+        order = PayloadOrder(
+            id=payload.id,
+            model=request.model,
+            version=request.version,
+            inputs=[(t.name, t.datatype, list(t.shape), len(t.data)) for t in request.inputs],
+            outputs=list(request.outputs),
+            parameters=request.parameters,
+            next_id=payload.next_id,
+            output_bytes=_output_bytes(payload, output_row_bytes),
+        )
+        entries.append(vars(order))
+        pieces += [tensor.data for tensor in request.inputs]
+    return {"payloads": entries, "in_flight": 1}, pieces
+
+
+def _output_bytes(payload: Payload, row_bytes: int) -> dict[str, int]:
+    model, sizes = payload.model, {}
+    for name in payload.request.outputs or model.outputs:
+        spec = model.outputs.get(name)
+        shape = spec.shape[model.batched :] if spec and spec.shape else (-1,)
+        if spec is None or spec.datatype == "BYTES" or -1 in shape:
+            # The commonest such output is about as large as the inputs.
+            sizes[name] = max(row_bytes * payload.batch_size, payload.size_bytes)
+        else:
+            sizes[name] = payload.batch_size * math.prod(shape) * DTYPES[spec.datatype].itemsize
+    return sizes
+
+
+def expect_order(answers: Iterable[Answer], in_flight: int | None) -> Order:
+    replies = [(each, each.result) for each in answers if isinstance(each.result, Reply)]
+    entries = [
+        {
+            "payload": answer.payload_id,
+            "size_bytes": len(reply.body),
+            "header_length": reply.header_length,
+            "id_offset": id_offset_of(answer),
+        }
+        for answer, reply in replies
+    ]
+    largest_bytes = max((len(reply.body) for _, reply in replies), default=0)
+    # Bounds the memory that a server which never stops sending can take.
+    limit_bytes = min(
+        max(_SMALLEST_REPLY_LIMIT_BYTES, _REPLY_HEADROOM * largest_bytes), MAX_REPLY_BYTES
+    )
+    fields = {"replies": entries, "max_reply_bytes": limit_bytes, "in_flight": in_flight}
+    return fields, [reply.body for _, reply in replies]
+
+
+def alone_order(first_id: int, target: int, timeout_ns: int) -> Order:
+    """A sequence's later steps follow by themselves, as they do when any stage winds down."""
+    order = StageOrder(
+        [[first_id]], [1], timeout_ns, concurrency=1, count=1, alone_to_target=target
+    )
+    return asdict(order), []
+
+
+def own_groups(pool: Pool, worker: int, workers: int) -> list[list[int]]:
+    """Workers get different payloads, so that crosstalk between them shows."""
+    return [
+        group.first_ids[worker::workers] or [group.first_ids[worker % len(group.first_ids)]]
+        for group in pool.groups
+    ]
+
+
+def corners_of(stage: Stage) -> Corners:
+    """From the start of the warm-up, which runs at the first rate."""
+    if stage.rate is None:
+        return []
+    corners = stage.rate.corners(stage.duration_ns or 0)
+    return [(0, corners[0][1]), *((stage.warmup_ns + at_ns, rate) for at_ns, rate in corners)]
+
+
+def stage_orders(
+    stage: Stage, pool: Pool, replay: Replay | None, start_ns: int, timeout_ns: int, workers: int
+) -> list[Order]:
+    sequences = [group.recipe.sequence for group in pool.groups if group.recipe.sequence]
+    live_sequences = 1 if stage.concurrency else max((each.live for each in sequences), default=1)
+    whole = StageOrder(
+        groups=[],
+        weights=[group.weight for group in pool.groups],
+        timeout_ns=timeout_ns,
+        start_ns=start_ns,
+        corners=list(corners_of(stage)),
+        poisson=stage.arrivals == "poisson",
+        warmup_ns=stage.warmup_ns,
+        duration_ns=stage.duration_ns,
+        seed=stage.seed,
+    )
+    # A worker with no callers, or with no room under the cap, sits this stage out.
+    active = min(workers, stage.concurrency or stage.max_in_flight or workers)
+    orders: list[Order] = []
+    for worker in range(workers):
+        order = replace(whole, groups=own_groups(pool, worker, workers), workers=active)
+        if worker >= active:
+            orders.append((asdict(replace(order, concurrency=0, count=0)), []))
+            continue
+
+        def share(total: int, worker: int = worker) -> int:
+            return share_of(total, worker, active)
+
+        order = replace(
+            order,
+            concurrency=share(stage.concurrency) if stage.concurrency else None,
+            max_in_flight=share(stage.max_in_flight or OPEN_LOOP_MAX_IN_FLIGHT),
+            warmup_count=share(stage.warmup_count),
+            count=None if stage.count is None else share(stage.count),
+            live_sequences=max(share(live_sequences), 1),
+        )
+        columns = (replay.times_ns, replay.groups) if replay else ()
+        orders.append((asdict(order), [column[worker::active].tobytes() for column in columns]))
+    return orders

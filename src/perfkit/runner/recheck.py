@@ -1,0 +1,113 @@
+"""After a failure, sends the same payload alone again: does it need concurrency, and was the
+baseline itself sound?"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from perfkit.findings import Finding
+from perfkit.runner.intake import Intake
+from perfkit.runner.refusals import HANG
+from perfkit.units import NS_PER_S, counted
+from perfkit.verify.baseline import Answer, Baseline
+from perfkit.verify.ledger import Cause
+from perfkit.verify.problems import VALUES_UNCHECKED, WRONG_VALUES
+from perfkit.verify.rows import outputs_of, rows_of
+from perfkit.verify.verifier import output_key
+from perfkit.wire.calls import Reply
+
+_TRIES = 3
+_RETAKE_BUDGET_NS = 20 * NS_PER_S
+# Rarer than this, a few tries alone would pass whether or not concurrency matters.
+_TELLING_SHARE = 0.02
+
+SendAgain = Callable[[int, int], Answer | None]  # From a payload's id and a target.
+
+
+@dataclass(frozen=True)
+class StageTotals:
+    answered: int
+    was_concurrent: bool
+
+
+def recheck(intake: Intake, baseline: Baseline, send_again: SendAgain, totals: StageTotals) -> None:
+    """Words each cause's `alone_remark`, once."""
+    subjects: list[tuple[Cause, int]] = [
+        (cause, cause.cases[0].request.payload_id)
+        for cause in intake.ledger.causes.values()
+        if cause.cases[0].problem.is_error
+    ]
+    refusals = [each for each in intake.refusals.causes.values() if each.kind != HANG]
+    subjects += [(cause, cause.examples[0][0].payload_id) for cause in refusals]
+    for cause, payload_id in subjects:
+        if cause.alone_remark or payload_id not in baseline.pool.payloads:
+            continue
+        for _ in range(_TRIES):
+            if not cause.seen_alone:
+                send_again(payload_id, cause.target)
+        cause.needs_concurrency, cause.alone_remark = _conclusion(cause, totals)
+
+
+def _conclusion(cause: Cause, totals: StageTotals) -> tuple[bool | None, str]:
+    if cause.seen_alone:
+        return False, "It also happens to a request sent alone, so it does not need concurrency."
+    passed = f"Sent alone {_TRIES} more times, the same payload did not fail in this way"
+    if not totals.was_concurrent:
+        return False, f"{passed}, but it had been alone in flight too: the fault comes and goes."
+    if cause.count < _TELLING_SHARE * totals.answered:
+        return None, f"{passed}, so it needs concurrency or is just rare."
+    return True, f"{passed}, so it appears to need concurrency."
+
+
+def acquit(
+    intake: Intake, baseline: Baseline, send_again: SendAgain
+) -> tuple[set[int], Finding | None]:
+    """Withdraws wrong values if it is the baseline that was off.
+
+    That is so only if every accused payload now gets, alone and twice, the answer that it got
+    under load. Replicas are left out: there, a steady other answer is the finding.
+    """
+    causes = [key for key in intake.ledger.causes if key[:2] == (WRONG_VALUES, "baseline")]
+    accused = intake.accusations
+    if len(causes) != 1 or causes[0][3] != 0 or not accused or baseline.remembering:
+        return set(), None
+    cause = intake.ledger.causes[causes[0]]
+    if cause.count != sum(each.count for each in accused.values()):
+        return set(), None
+    spent_ns, count = 0, cause.count
+    for payload_id, accusation in [*accused.items(), *reversed(accused.items())]:
+        answer = send_again(payload_id, accusation.target) if spent_ns < _RETAKE_BUDGET_NS else None
+        if answer is None or not _agree(baseline, answer, accusation.reply):
+            return set(), None
+        spent_ns += answer.latency_ns
+    del intake.ledger.causes[causes[0]]
+    return set(accused), Finding(
+        kind=VALUES_UNCHECKED,
+        severity="warning",
+        message=(
+            f"The baseline of {counted(len(accused), 'payload')} of model {cause.model!r} did not "
+            f"hold: {counted(count, 'answer')} under load differed from it, but sent alone "
+            "afterwards those payloads got the new answers too. They were not counted as wrong, "
+            "since there is no telling which answer is right."
+        ),
+        fix=(
+            "Run again with no other traffic or model reload on the server. If the answers change "
+            "again, the load alters the model's state; `expected` outputs or an `oracle` settle it."
+        ),
+        count=count,
+        evidence={"model": cause.model, "payloads": sorted(accused)[:20]},
+    )
+
+
+def _agree(baseline: Baseline, answer: Answer, under_load: Reply) -> bool:
+    if not isinstance(answer.result, Reply):
+        return False
+    payload, verifier = baseline.pool.payloads[answer.payload_id], baseline.verifier
+    responses, problem = verifier.read(payload, answer.result)
+    now, then = outputs_of(payload, responses), outputs_of(payload, verifier.decode(under_load))
+    checks = {name: verifier.value_checks.get(output_key(payload, name)) for name in now}
+    return problem is None and all(
+        not check.has_own_limits
+        and check.agree(rows_of(payload, now[name]), rows_of(payload, then[name]))
+        for name, check in checks.items()
+        if check and not check.discrete and name in then
+    )

@@ -1,0 +1,157 @@
+"""Everything that a job writes down: rows, telemetry, evidence and findings."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from perfkit.analysis.summary import Summary
+from perfkit.findings import Finding
+from perfkit.load.records import Records
+from perfkit.runner.health import Diagnosis
+from perfkit.runner.intake import Intake
+from perfkit.runner.rows import Judged, RowWriter
+from perfkit.scenario.model import Scenario, request_names
+from perfkit.scenario.saving import saved_keys, scrubbed, secrets_of, to_yaml
+from perfkit.store.facts import RunFacts
+from perfkit.store.folder import RunFolder
+from perfkit.store.writer import RunWriter
+from perfkit.telemetry.sampling import Telemetry
+from perfkit.tensors import Array
+from perfkit.verify.baseline import Baseline
+from perfkit.verify.collisions import MERGED_SHAPES
+from perfkit.verify.problems import WRONG_VALUES
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    folder: RunFolder
+    summary: Summary
+
+
+class Recording:
+    """The folder is made by `begin`, so that a run that is refused leaves nothing behind.
+
+    A write that fails marks the run as broken, and the job then ends it.
+    """
+
+    def __init__(self, scenario: Scenario, facts: RunFacts, telemetry: Telemetry) -> None:
+        self.facts = facts
+        self.acquitted_payloads: set[int] = set()
+        self.diagnoses: Sequence[Diagnosis] = ()
+        self.intake = Intake(
+            scenario.load.timeout_ns,
+            len(facts.workers),
+            scenario.checks.keep_tensors,
+            self._save_evidence,
+            partial(scrubbed, secrets=secrets_of(scenario)),
+        )
+        self._scenario = scenario
+        self._telemetry = telemetry
+        self._writer: RunWriter | None = None
+        self._notes: list[Finding] = []
+        self._uncommitted: list[Judged] = []
+
+    @property
+    def has_begun(self) -> bool:
+        return self._writer is not None
+
+    def begin(self, out: Path | None, data_hashes: dict[str, str]) -> None:
+        keys = saved_keys(self._scenario) | ({"data_sha256": data_hashes} if data_hashes else {})
+        self._writer = RunWriter(out, self.facts, to_yaml(keys))
+
+    def use(self, baseline: Baseline) -> None:
+        self.intake.use(baseline)
+        self._rows = RowWriter(baseline.pool, request_names(self._scenario))
+
+    def note(self, finding: Finding) -> None:
+        """Each pool of a sweep finds the same things out again."""
+        if all((finding.kind, finding.evidence) != (n.kind, n.evidence) for n in self._notes):
+            self._notes.append(finding)
+
+    def take(self, records: Records) -> Judged:
+        judged = self.intake.take(records)
+        self._uncommitted += [judged] * bool(len(judged.rows))
+        return judged
+
+    def commit(self, stage: int) -> pa.RecordBatch | None:
+        """Journals what has been taken in. Returns those rows."""
+        assert self._writer
+        parts, self._uncommitted = self._uncommitted, []
+        batch = self._rows.batch(parts, stage) if parts else None
+        try:
+            if batch is not None and self.facts.state != "broken":
+                self._writer.add_requests(batch)
+            self._writer.add_telemetry(self._telemetry.drain())
+        except OSError as error:
+            self._cannot_write(error)
+        return batch
+
+    def save_facts(self) -> None:
+        assert self._writer
+        self._gather_findings()
+        try:
+            self._writer.save_facts()
+        except OSError as error:
+            self._cannot_write(error)
+
+    def break_off(self, kind: str, message: str, fix: str) -> None:
+        """perfkit itself cannot go on, so the run is invalid."""
+        self.facts.state = "broken"
+        self.note(Finding(kind=kind, severity="warning", message=message, fix=fix))
+
+    def close(self, was_interrupted: bool) -> FinishedRun:
+        from perfkit.analysis.summarize import summarize
+        from perfkit.report.files import write_reports
+
+        assert self._writer
+        if self.facts.state == "running":
+            self.facts.state = "interrupted" if was_interrupted else "finished"
+        self._gather_findings()
+        folder = RunFolder(self._writer.path, self.facts)
+        try:
+            self._writer.close(self.acquitted_payloads)
+            return FinishedRun(folder, write_reports(folder))
+        except OSError as error:
+            self._cannot_write(error)
+            self.save_facts()
+            return FinishedRun(folder, summarize(folder))
+
+    def _gather_findings(self) -> None:
+        facts, intake = self.facts, self.intake
+        targets = [target.url for target in facts.targets]
+        python_models = {model.name for model in facts.models if model.platform == "python"}
+        final, facts.failures = intake.refusals.findings(targets, facts.timeout_ns, self.diagnoses)
+        wrong = intake.ledger.findings(targets, python_models)
+        if merged := next((each for each in final if each.kind == MERGED_SHAPES), None):
+            wrong = [_blamed_on(merged, each) for each in wrong]
+        facts.findings = [*final, *self._notes, *wrong]
+        facts.telemetry_notes = list(self._telemetry.notes)
+
+    def _save_evidence(self, name: str, notes: dict[str, Any], arrays: dict[str, Array]) -> str:
+        assert self._writer
+        try:
+            return self._writer.add_evidence(name, notes, arrays)
+        except OSError as error:
+            self._cannot_write(error)
+            return ""
+
+    def _cannot_write(self, error: OSError) -> None:
+        assert self._writer
+        self.break_off(
+            "write-failed",
+            f"The run was ended because {self._writer.path} could not be written to "
+            f"({error.strerror or error}). The figures cover what was saved until then.",
+            "Free some space, or give --out a folder on another disk. `perfkit report` then "
+            "renders what is there.",
+        )
+
+
+def _blamed_on(merged: Finding, finding: Finding) -> Finding:
+    if finding.kind != WRONG_VALUES or finding.evidence["model"] != merged.evidence["model"]:
+        return finding
+    remark = "Merged shapes that do not overflow the buffer give just such answers, with no error."
+    return replace(finding, message=f"{finding.message} {remark}", fix=merged.fix)

@@ -1,0 +1,89 @@
+"""Checked records, and their form in the run folder's table of requests."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from perfkit.load.orders import NUMBERS_PER_WORKER
+from perfkit.load.records import HELD, PHASE_BITS, Status
+from perfkit.store.columns import column, words
+from perfkit.store.schema import OUTCOMES, PHASES, REQUEST_SCHEMA, Outcome, Phase
+from perfkit.tensors import Array
+from perfkit.workload.pool import Pool
+
+_KINDS = (
+    "",
+    "byte-size",
+    "output-mismatch",
+    "crosstalk",
+    "wrong-values",
+    "batcher-merged-shapes",
+    "request-errors",
+    "hang",
+)
+KIND_CODES = {kind: code for code, kind in enumerate(_KINDS)}
+
+
+@dataclass(frozen=True)
+class Judged:
+    rows: Array
+    outcomes: Array
+    kinds: Array  # Codes of the findings that the rows count towards; 0 for none.
+    streamed: dict[int, tuple[int, int]]
+
+
+class RowWriter:
+    """For one pool, since a row takes its name and its batch size from its payload."""
+
+    def __init__(self, pool: Pool, names: Sequence[str]) -> None:
+        size = max(pool.payloads) + 1
+        self._name_codes, self._batch_sizes = np.zeros(size, np.int32), np.zeros(size, np.int32)
+        for payload in pool.payloads.values():
+            self._name_codes[payload.id] = names.index(payload.name)
+            self._batch_sizes[payload.id] = payload.batch_size
+        self._words = {
+            "request": words(names),
+            "phase": words(PHASES),
+            "outcome": words(OUTCOMES),
+            "finding": words(_KINDS),
+        }
+
+    def batch(self, parts: Sequence[Judged], stage: int) -> pa.RecordBatch:
+        rows = np.concatenate([part.rows for part in parts])
+        outcomes = np.concatenate([part.outcomes for part in parts])
+        kinds = np.concatenate([part.kinds for part in parts])
+        phases, is_held = rows["tag"] & PHASE_BITS, (rows["tag"] & HELD).astype(bool)
+        first_ns, responses = np.full(len(rows), -1), (outcomes <= Outcome.WRONG).astype(np.int32)
+        if streamed := {number: each for part in parts for number, each in part.streamed.items()}:
+            found = [streamed.get(number, (-1, 0)) for number in rows["number"].tolist()]
+            first_ns, responses = np.array(found).T
+        columns = {
+            "stage": np.full(len(rows), stage),
+            "worker": rows["number"] // NUMBERS_PER_WORKER,
+            "seq": rows["number"] % NUMBERS_PER_WORKER,
+            "target": rows["target"],
+            "request": self._name_codes[rows["payload"]],
+            "payload": rows["payload"],
+            "batch_size": self._batch_sizes[rows["payload"]],
+            "warmup": phases != Phase.MEASURED,
+            "phase": phases,
+            "outcome": outcomes,
+            "finding": kinds,
+            "held": is_held,
+            "first_response_ns": first_ns,
+            "responses": responses,
+            **{name: rows[name] for name in ("intended_ns", "sent_ns", "done_ns")},
+        }
+        was_skipped = (rows["status"] >= Status.DROPPED) & (rows["sent_ns"] == rows["done_ns"])
+        nulls = {"finding": kinds == 0, "sent_ns": was_skipped, "first_response_ns": first_ns < 0}
+        arrays = [self._array(f, columns[f.name], nulls.get(f.name)) for f in REQUEST_SCHEMA]
+        return pa.RecordBatch.from_arrays(arrays, schema=REQUEST_SCHEMA)
+
+    def _array(self, field: pa.Field, values: Array, is_null: Array | None) -> pa.Array:
+        if field.name in self._words:
+            return pa.DictionaryArray.from_arrays(
+                column(values, pa.int32(), is_null), self._words[field.name]
+            )
+        return column(values, field.type, is_null)

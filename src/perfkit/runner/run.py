@@ -1,0 +1,45 @@
+"""Runs a scenario's stages in turn."""
+
+from functools import partial
+from pathlib import Path
+
+from perfkit.load.crew import WorkerSource, local_workers
+from perfkit.runner.job import open_job
+from perfkit.runner.progress import Progress, silently, spell_stage
+from perfkit.runner.recording import FinishedRun
+from perfkit.scenario.model import Scenario, overridden, stages_of
+from perfkit.store.writer import check_destination, unused_path
+
+__all__ = ["FinishedRun", "repeats", "run_scenario"]
+
+
+def run_scenario(
+    scenario: Scenario,
+    out: Path | None = None,
+    *,
+    processes: int = 1,
+    workers: WorkerSource | None = None,
+    progress: Progress = silently,
+) -> FinishedRun:
+    """`workers` takes the place of local `processes`."""
+    stages = stages_of(scenario)
+    workers = workers or partial(local_workers, processes)
+    with open_job(scenario, out, workers=workers, progress=progress) as job:
+        for place, stage in enumerate(stages, 1):
+            title = (
+                f"Stage {place} of {len(stages)}: {spell_stage(stage)}" if len(stages) > 1 else ""
+            )
+            job.run_stage(stage, title=title)
+        return job.finish()
+
+
+def repeats(scenario: Scenario, out: Path | None, count: int) -> list[tuple[Scenario, Path | None]]:
+    """Each repeat has the next seed, so that two sets of repeats pair up run for run."""
+    if count == 1:
+        return [(scenario, out)]
+    check_destination(out)
+    parent = out or unused_path(scenario.name)
+    return [
+        (overridden(scenario, {"seed": scenario.seed + index}), parent / f"run-{index + 1:03d}")
+        for index in range(count)
+    ]

@@ -1,0 +1,225 @@
+"""Meets the targets before any load: are they there, what do they offer, what are their models?"""
+
+import contextlib
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from perfkit.errors import InputError, RunError
+from perfkit.runner.reference_server import ReferenceServer
+from perfkit.scenario.fields import suggest
+from perfkit.scenario.model import Scenario, model_of, where
+from perfkit.scenario.requests import ModelName
+from perfkit.scenario.target import Target
+from perfkit.store.facts import TargetFacts
+from perfkit.tensors import DTYPES, ModelSpec
+from perfkit.units import NS_PER_S
+from perfkit.wire.calls import CONNECTION, TIMEOUT
+from perfkit.wire.control import ControlError, ControlPlane
+from perfkit.wire.endpoint import Endpoint
+from perfkit.wire.options import WireOptions
+from perfkit.workload.recipe import Models
+
+_RETRY_EVERY_S = 0.25
+_GUESS_TIMEOUT_S = 1
+
+
+@dataclass(frozen=True)
+class Server:
+    control: ControlPlane
+    facts: TargetFacts
+    models: Models
+    metrics_url: str | None = None
+    reference: ReferenceServer | None = None
+
+    def offers(self, extension: str) -> bool:
+        return extension in self.facts.extensions
+
+
+def model_names(scenario: Scenario) -> list[ModelName]:
+    return list(dict.fromkeys(model_of(scenario, request) for request in scenario.requests))
+
+
+def meet(scenario: Scenario, target: Target, reference: ReferenceServer | None) -> Server:
+    endpoint = Endpoint.of(target, reference.url if reference else None)
+    control = ControlPlane(endpoint, grpcio=scenario.transport.grpc_client == "grpcio")
+    deadline = time.monotonic() + target.wait_ns / NS_PER_S
+    while True:
+        try:
+            facts = greet(control)
+            models = {
+                (model.name, model.version): _ready_model(control, model, scenario)
+                for model in model_names(scenario)
+            }
+            break
+        except (InputError, RunError):
+            if time.monotonic() + _RETRY_EVERY_S > deadline:
+                raise
+            time.sleep(_RETRY_EVERY_S)
+    facts.reference, facts.device = bool(reference), reference.device if reference else None
+    facts.unavailable = list(_what_is_missing(facts, endpoint, models.values()))
+    metrics_url = reference.metrics_url if reference else target.metrics
+    return Server(control, facts, models, metrics_url, reference)
+
+
+def greet(control: ControlPlane) -> TargetFacts:
+    """Raises RunError, with the likeliest remedy, if no KServe v2 server is there."""
+    endpoint = control.endpoint
+    facts = TargetFacts(url=endpoint.url, local=endpoint.is_loopback)
+    try:
+        metadata = control.server_metadata()
+    except ControlError as error:
+        with contextlib.suppress(ControlError):  # Some servers leave the metadata out.
+            if (
+                error.failure.was_answered
+                and error.failure.status != "HTTP 200"
+                and control.is_live()
+            ):
+                return facts
+        raise _unreachable(control, error) from error
+    facts.server_name = str(metadata.get("name", ""))
+    facts.server_version = str(metadata.get("version", ""))
+    extensions = metadata.get("extensions")
+    facts.extensions = list(map(str, extensions)) if isinstance(extensions, list) else []
+    return facts
+
+
+def wire_options(scenario: Scenario, servers: Sequence[Server]) -> WireOptions:
+    transport, endpoint = scenario.transport, servers[0].control.endpoint
+    decoupled = [model.name for model in servers[0].models.values() if model.decoupled]
+    if decoupled and (
+        not endpoint.is_grpc or transport.streaming is False or transport.shares_memory
+    ):
+        raise InputError(
+            f"{where(scenario, 'target')}: model {decoupled[0]!r} is decoupled, so it answers only "
+            "on a gRPC stream. Use a grpc:// target, without `streaming: false` or shared memory."
+        )
+    has_binary = endpoint.is_grpc or all(server.offers("binary_tensor_data") for server in servers)
+    tensors = transport.tensors or ("binary" if has_binary else "json")
+    return WireOptions(
+        grpc=endpoint.is_grpc,
+        json_inputs=tensors == "json",
+        json_outputs=(transport.output_tensors or tensors) == "json",
+        compression=transport.compression,
+        streaming=bool(transport.streaming or decoupled),
+        grpcio=transport.grpc_client == "grpcio",
+        shared_memory={"shared_memory": "system", "cuda_shared_memory": "cuda"}.get(tensors, ""),
+        decoupled_models=decoupled,
+    )
+
+
+def require_alike(scenario: Scenario, servers: Sequence[Server]) -> None:
+    """Replicas get the same payloads and are held to the same answers."""
+    first = servers[0]
+    for server in servers[1:]:
+        for key, model in server.models.items():
+            if (model.inputs, model.outputs) != (
+                first.models[key].inputs,
+                first.models[key].outputs,
+            ):
+                raise InputError(
+                    f"{where(scenario, 'target')}: model {model.name!r} has other inputs or outputs "
+                    f"on {server.facts.url} than on {first.facts.url}. Test them in separate runs."
+                )
+    outputs = [name for model in first.models.values() for name in model.outputs]
+    if outputs and (unknown := [name for name in scenario.checks.outputs if name not in outputs]):
+        raise InputError(
+            f"{where(scenario, 'checks', 'outputs', unknown[0])}: no model of the scenario has that "
+            f"output. {suggest(unknown[0], outputs, 'outputs')}"
+        )
+
+
+def _ready_model(control: ControlPlane, model: ModelName, scenario: Scenario) -> ModelSpec:
+    try:
+        spec = control.model_spec(model.name, model.version)
+        is_ready = control.is_model_ready(model.name, model.version)
+    except ControlError as error:
+        if not error.failure.was_answered or error.failure.is_unauthorised:
+            raise _unreachable(control, error) from error
+        raise _no_such_model(control, model, scenario, error) from error
+    if not is_ready:
+        raise RunError(
+            f"model {model.name!r} on {control.endpoint.url} is not ready. "
+            "Set `target.wait` to wait for it, or read the server's log."
+        )
+    if odd := [each for each in spec.outputs.values() if each.datatype not in DTYPES]:
+        # Nothing can be checked against a type that is not KServe's, so the reply's own counts.
+        return replace(spec, outputs={n: s for n, s in spec.outputs.items() if s not in odd})
+    return spec
+
+
+def _no_such_model(
+    control: ControlPlane, model: ModelName, scenario: Scenario, error: ControlError
+) -> Exception:
+    url, index = control.endpoint.url, []
+    with contextlib.suppress(ControlError):
+        index = control.repository_index()
+    own = [entry for entry in index if entry.get("name") == model.name]
+    ready_versions = [str(entry.get("version")) for entry in own if entry.get("state") == "READY"]
+    if own and not ready_versions:
+        reason = str(own[-1].get("reason") or own[-1].get("state") or "it is not loaded")[:500]
+        return RunError(
+            f"model {model.name!r} on {url} is not ready: {reason}. Load it, set `target.wait` if "
+            "it is still loading, or give the server's log to `perfkit doctor`."
+        )
+    is_unknown = error.failure.status in ("HTTP 404", "NOT_FOUND") or "unknown model" in str(error)
+    if not is_unknown and not error.failure.blames_request:
+        return RunError(
+            f"{url} gave no metadata for model {model.name!r} ({error}). Check its log."
+        )
+    owner = next((i for i, each in enumerate(scenario.requests) if each.model == model), None)
+    place = (
+        where(scenario, "model") if owner is None else where(scenario, "requests", owner, "model")
+    )
+    if model.version and ready_versions:
+        versions = ", ".join(ready_versions)
+        return InputError(
+            f"{place}: {url} has no version {model.version} of {model.name!r}. It has: {versions}."
+        )
+    names = sorted({str(entry.get("name")) for entry in index})[:50]
+    hint = suggest(model.name, names, "models there") if names else f"Check the name ({error})."
+    return InputError(f"{place}: {url} has no model {model.name!r}. {hint}")
+
+
+def _unreachable(control: ControlPlane, error: ControlError) -> Exception:
+    url, failure = control.endpoint.url, error.failure
+    if failure.is_unauthorised:
+        return InputError(f"{url} did not let perfkit in ({error}). Check `target.headers`.")
+    if "certificate was not accepted" in failure.text:
+        fix = "Give its authority as `target.tls.ca`, and use the host name in the certificate."
+    elif "certificate" in failure.text:
+        fix = "It may want a client certificate: set `target.tls.cert` and `key`."
+    elif failure.text != "connection refused" and (working := working_url(control.endpoint)):
+        fix = f"That port speaks another protocol: use {working}."
+    elif failure.status in (CONNECTION, TIMEOUT):
+        fix = (
+            "Check that the server runs, and the port (Triton's are 8000 for HTTP and 8001 for "
+            "gRPC). `target.wait` waits for a server that is starting."
+        )
+    else:
+        fix = "Check the port, and any proxy or path in front of the server."
+    what = (
+        "no server answers" if failure.status in (CONNECTION, TIMEOUT) else "no KServe v2 server is"
+    )
+    return RunError(f"{what} at {url}: {error}. {fix}")
+
+
+def working_url(endpoint: Endpoint) -> str | None:
+    """The same host and port under the protocol that it answers to. Sends it no credentials."""
+    for scheme in ("grpc", "http", "grpcs", "https"):
+        guess = Endpoint(scheme, endpoint.host, endpoint.port, verify=False)
+        with contextlib.suppress(ControlError):
+            if scheme != endpoint.scheme and ControlPlane(guess, _GUESS_TIMEOUT_S).is_live():
+                return guess.url
+    return None
+
+
+def _what_is_missing(
+    facts: TargetFacts, endpoint: Endpoint, models: Iterable[ModelSpec]
+) -> Iterable[str]:
+    if any(model.config is None for model in models):
+        yield "No model configuration, so batch sizes and the rows of a reply were not checked by it."
+    if "statistics" not in facts.extensions:
+        yield "No statistics, so there are no queue or compute times and no counts to reconcile."
+    if not endpoint.is_grpc and "binary_tensor_data" not in facts.extensions:
+        yield "No binary tensors, so by default they travel as JSON, which is slower."

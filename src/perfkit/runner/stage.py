@@ -1,0 +1,201 @@
+"""One stage, from the run's side: starts the workers, and checks and stores what they send."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from perfkit.errors import PerfkitError
+from perfkit.load.crew import WorkerLost
+from perfkit.load.records import PHASE_BITS, Records
+from perfkit.runner.counters import CounterReader, Snapshot
+from perfkit.runner.description import stage_facts
+from perfkit.runner.dispatch import POLL_S, Dispatch
+from perfkit.runner.orders import stage_orders
+from perfkit.runner.recheck import StageTotals
+from perfkit.runner.recording import Recording
+from perfkit.runner.rows import Judged
+from perfkit.runner.staging import Staged
+from perfkit.scenario.load import Stage
+from perfkit.store.facts import WorkerWatch
+from perfkit.store.schema import Outcome, Phase
+from perfkit.units import NS_PER_MS, NS_PER_S
+
+_LEAD_NS = 30 * NS_PER_MS  # For the order to reach every worker before it is due.
+_COMMIT_EVERY_NS = 200 * NS_PER_MS
+_SAVE_FACTS_EVERY_NS = NS_PER_S
+_ABORT_WAIT_NS = 5 * NS_PER_S
+
+# Called several times a second with the new rows, if any. True ends the measured window.
+Watcher = Callable[[pa.RecordBatch | None], bool]
+Show = Callable[[float | None, str], None]
+
+
+class StageRun:
+    def __init__(
+        self,
+        stage: Stage,
+        staged: Staged,
+        dispatch: Dispatch,
+        recording: Recording,
+        counters: CounterReader,
+        threads: Executor,
+    ) -> None:
+        self._stage = stage
+        self._staged = staged
+        self._dispatch = dispatch
+        self._recording = recording
+        self._counters = counters
+        self._threads = threads
+        self._outcomes = np.zeros(len(Outcome), int)
+        self._measured = 0
+        self._was_concurrent = (stage.concurrency or 0) > 1
+        self._reports: dict[int, dict[str, Any]] = {}
+        self._window_edges: list[Future[Snapshot]] = []
+        self._error: PerfkitError | None = None
+        self._aborted_ns: int | None = None
+        self._is_finishing = False
+
+    def carry_out(self, watcher: Watcher | None, show: Show) -> StageTotals:
+        """A lost or failed worker is raised only after the rest is stored."""
+        dispatch, facts = self._dispatch, self._recording.facts
+        dispatch.prime(self._staged.baseline, self._stage.concurrency)
+        before = self._counters.read_settled(has_backlog=False, most_s=0.3)
+        cpu_before_ns = time.process_time_ns()
+        self._start()
+        committed_ns = saved_ns = dispatch.now_ns()
+        failures_saved = 0
+        while self._is_awaited(now_ns := dispatch.now_ns()):
+            self._listen()
+            if now_ns - committed_ns < _COMMIT_EVERY_NS:
+                continue
+            committed_ns, rows = now_ns, self._recording.commit(len(facts.stages) - 1)
+            self._steer(now_ns, wants_finish=bool(watcher and watcher(rows)))
+            show(self._fraction(now_ns), self._detail(now_ns))
+            if self._failures > failures_saved and now_ns - saved_ns > _SAVE_FACTS_EVERY_NS:
+                saved_ns, failures_saved = now_ns, self._failures
+                self._recording.save_facts()
+        rows = self._recording.commit(len(facts.stages) - 1)
+        self._facts.checker_cpu_ns = time.process_time_ns() - cpu_before_ns
+        self._conclude(before)
+        if watcher:
+            watcher(rows)
+        if self._error:
+            raise self._error
+        return StageTotals(int(self._outcomes.sum()), self._was_concurrent)
+
+    @property
+    def _failures(self) -> int:
+        return int(self._outcomes[Outcome.WRONG : Outcome.CANCELLED].sum())
+
+    def _start(self) -> None:
+        stage, staged, dispatch = self._stage, self._staged, self._dispatch
+        trace_bytes = staged.replay.times_ns.nbytes if staged.replay else 0
+        slowest_link_ns = max(link.facts.clock_error_ns for link in dispatch.crew.links)
+        start_ns = dispatch.now_ns() + _LEAD_NS + 4 * slowest_link_ns + 20 * trace_bytes
+        self._facts = stage_facts(stage, staged.replay, start_ns)
+        self._recording.facts.stages.append(self._facts)
+        self._recording.save_facts()
+        # Saving may have been slow, and a schedule that starts in the past would look like lag.
+        self._facts.start_ns = start_ns = max(start_ns, dispatch.now_ns() + _LEAD_NS)
+        workers = len(dispatch.crew)
+        orders = stage_orders(
+            stage, staged.baseline.pool, staged.replay, start_ns, dispatch.timeout_ns, workers
+        )
+        for worker, order in enumerate(orders):
+            try:
+                dispatch.crew.tell(worker, "stage", *order)
+            except WorkerLost as error:
+                self._error = error
+
+    def _is_awaited(self, now_ns: int) -> bool:
+        if self._aborted_ns is not None and now_ns - self._aborted_ns > _ABORT_WAIT_NS:
+            return False
+        return bool(set(self._dispatch.crew.present) - set(self._reports))
+
+    def _listen(self) -> None:
+        try:
+            for worker, message in self._dispatch.crew.listen(POLL_S):
+                if message.kind == "done":
+                    self._reports[worker] = message.fields
+                elif message.kind == "records" and message.fields["rows"]:
+                    records = Records.of(message)
+                    self._dispatch.vigil.note(records)
+                    self._count(self._recording.take(records))
+        except PerfkitError as error:
+            self._error = self._error or error
+
+    def _count(self, judged: Judged) -> None:
+        rows = judged.rows
+        self._outcomes += np.bincount(judged.outcomes, minlength=len(Outcome))
+        self._measured += int((rows["tag"] & PHASE_BITS == Phase.MEASURED).sum())
+        if not self._was_concurrent:  # Rows come in the order in which they ended.
+            self._was_concurrent = bool((rows["sent_ns"][1:] < rows["done_ns"][:-1]).any())
+
+    def _steer(self, now_ns: int, wants_finish: bool) -> None:
+        dispatch, stage = self._dispatch, self._stage
+        dispatch.vigil.poll(now_ns)
+        is_broken = self._error or self._recording.facts.state == "broken"
+        if self._aborted_ns is None and (dispatch.must_stop or is_broken):
+            self._aborted_ns = now_ns
+            dispatch.tell_all("abort")
+        elif wants_finish and not self._is_finishing:
+            self._is_finishing = True
+            dispatch.tell_all("finish")
+        elapsed_ns = now_ns - self._facts.start_ns - stage.warmup_ns
+        has_opened = self._measured > 0 if stage.warmup_count else elapsed_ns >= 0
+        has_closed = self._is_finishing or (
+            stage.duration_ns is not None
+            and not stage.warmup_count
+            and elapsed_ns >= stage.duration_ns
+        )
+        if self._aborted_ns is None and len(self._window_edges) < has_opened + (
+            has_opened and has_closed
+        ):
+            self._window_edges.append(self._threads.submit(self._counters.read))
+
+    def _conclude(self, before: Snapshot) -> None:
+        dispatch, facts, stage = self._dispatch, self._facts, self._stage
+        facts.end_ns = dispatch.now_ns()
+        reports = self._reports
+        facts.workers = [WorkerWatch(worker=w, **reports[w]["watch"]) for w in sorted(reports)]
+        is_whole = len(reports) == len(dispatch.crew) and all(
+            r["complete"] for r in reports.values()
+        )
+        facts.ended = "complete" if is_whole else "cut-short"
+        windows = [r["window_ns"] for r in reports.values() if None not in r["window_ns"]]
+        if windows and stage.count is None:  # The time in which all of them were measuring.
+            start_ns, end_ns = max(w[0] for w in windows), min(w[1] for w in windows)
+            if start_ns < end_ns:
+                facts.window_start_ns, facts.window_end_ns = start_ns, end_ns
+        if not self._aborted_ns:
+            dispatch.vigil.settle(dispatch.now_ns())
+        if self._aborted_ns or dispatch.must_stop:
+            return  # Its counts could not be reconciled, and a stopped server would keep us waiting.
+        has_backlog = bool(self._outcomes[Outcome.TIMEOUT])
+        most_s = max(2 * dispatch.timeout_ns / NS_PER_S, 10) if has_backlog else 1
+        after = self._counters.read_settled(has_backlog, most_s)
+        opening, closing = [*(edge.result() for edge in self._window_edges), None, None][:2]
+        if not (stage.warmup_ns or stage.warmup_count) or opening is None:
+            opening = before
+        facts.counters = self._counters.changes(before, opening, closing or after, after)
+
+    def _fraction(self, now_ns: int) -> float | None:
+        stage, replay = self._stage, self._staged.replay
+        if stage.count:
+            return min(self._measured / stage.count, 1)
+        length_ns = stage.warmup_ns + stage.duration_ns if stage.duration_ns else None
+        if replay:
+            length_ns = min(length_ns or 2**62, int(replay.times_ns[-1]) + 1)
+        return min(max(now_ns - self._facts.start_ns, 0) / length_ns, 1) if length_ns else None
+
+    def _detail(self, now_ns: int) -> str:
+        correct, elapsed_s = (
+            self._outcomes[Outcome.OK],
+            max(now_ns - self._facts.start_ns, 1) / NS_PER_S,
+        )
+        failures = f", {self._failures:,} failed" if self._failures else ""
+        return f"{correct:,} correct ({correct / elapsed_s:,.1f}/s){failures}"

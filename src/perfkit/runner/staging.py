@@ -1,0 +1,136 @@
+"""Makes a stage's payloads ready: builds the pool, and says what is known of it."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from perfkit.errors import InputError
+from perfkit.findings import Finding
+from perfkit.runner.refusals import known_failure, shown
+from perfkit.scenario.load import Stage
+from perfkit.scenario.model import Scenario, stages_of, where
+from perfkit.store.facts import BaselineFacts
+from perfkit.units import NS_PER_MS
+from perfkit.verify.baseline import Answer, Baseline
+from perfkit.wire.calls import Failure, Reply
+from perfkit.wire.options import WireOptions
+from perfkit.workload.pool import Pool, build_pool
+from perfkit.workload.recipe import Recipe, shaped
+from perfkit.workload.replay import Replay, read_replay
+
+_OPEN_LOOP_IN_FLIGHT = 32  # A guess, since it depends on a latency that is not yet known.
+
+
+@dataclass(frozen=True)
+class Staged:
+    batch_size: int | None
+    baseline: Baseline
+    replay: Replay | None
+
+
+def require_stages_fit(scenario: Scenario, recipes: Sequence[Recipe], workers: int) -> None:
+    """So that a sweep is refused before its first stage, not at its last."""
+    if scenario.load.trace is None:  # A trace may give the shapes, and is checked as it is read.
+        for batch_size in scenario.load.batch_size or (None,):
+            for recipe in recipes:
+                shaped(recipe, batch_size)
+    for recipe in recipes:
+        if recipe.sequence and scenario.load.trace:
+            raise InputError(f"{recipe.place()}: a trace cannot replay sequences. Use a `rate`.")
+        ids = recipe.sequence.ids if recipe.sequence else None
+        if ids and ids[1] - ids[0] + 1 < (wanted := max(most_in_flight(scenario, 1), workers)):
+            raise InputError(
+                f"{recipe.place('sequence', 'ids')}: {wanted} sequences can be live at once, and "
+                "each needs an id. Widen the range."
+            )
+
+
+def most_in_flight(scenario: Scenario, open_loop_guess: int = _OPEN_LOOP_IN_FLIGHT) -> int:
+    return max(s.concurrency or s.max_in_flight or open_loop_guess for s in stages_of(scenario))
+
+
+def pool_for(
+    scenario: Scenario, recipes: Sequence[Recipe], stage: Stage, in_flight: int, first_id: int
+) -> tuple[Pool, Replay | None]:
+    replay = None
+    if stage.trace:
+        memory_bytes = scenario.pool.memory_bytes
+        replay = read_replay(stage.trace, recipes, stage.batch_size, memory_bytes, scenario.seed)
+    mix = (
+        replay.mix
+        if replay
+        else [(shaped(each, stage.batch_size), each.weight) for each in recipes]
+    )
+    return build_pool(mix, scenario.pool, in_flight, scenario.seed, first_id), replay
+
+
+def require_sendable(scenario: Scenario, pool: Pool, options: WireOptions) -> None:
+    for payload in pool.payloads.values() if options.json_inputs else ():
+        for tensor in (each for each in payload.request.inputs if each.datatype == "BYTES"):
+            try:
+                list(map(bytes.decode, tensor.to_array().flat))
+            except UnicodeDecodeError:
+                raise InputError(
+                    f"{where(scenario, 'transport')}: input {tensor.name!r} holds bytes that are not "
+                    "text, which JSON tensors cannot carry. Use gRPC or binary tensors."
+                ) from None
+
+
+def require_accepted(pool: Pool, answers: Sequence[Answer]) -> None:
+    """A request that the server calls invalid every time is the scenario's fault."""
+    results = defaultdict(list)
+    for answer in answers:
+        results[pool.payloads[answer.payload_id].name].append(answer.result)
+    for recipe in {group.recipe.name: group.recipe for group in pool.groups}.values():
+        failures = [each for each in results[recipe.name] if isinstance(each, Failure)]
+        is_refused = all(each.blames_request or each.is_unauthorised for each in failures)
+        if failures and is_refused and len(failures) == len(results[recipe.name]):
+            known = known_failure(failures[0])
+            fix = known.fix if known else "Change the request so that the model takes it."
+            raise InputError(
+                f"{recipe.place()}: the server refuses request {recipe.name!r} "
+                f"({shown(failures[0])}). {fix}"
+            )
+
+
+def baseline_facts(staged: Staged, answers: Sequence[Answer]) -> BaselineFacts:
+    pool, latencies_ms = staged.baseline.pool, defaultdict(list)
+    for answer in answers:
+        if isinstance(answer.result, Reply):
+            latencies_ms[pool.payloads[answer.payload_id].name].append(
+                answer.latency_ns / NS_PER_MS
+            )
+    return BaselineFacts(
+        batch_size=staged.batch_size,
+        payloads=len(pool.payloads),
+        pool_bytes=pool.size_bytes,
+        cold_start_ms={name: each[0] for name, each in latencies_ms.items()},
+        alone_ms={name: statistics.median(each[1:] or each) for name, each in latencies_ms.items()},
+        outputs=staged.baseline.coverage,
+    )
+
+
+def pool_findings(staged: Staged, in_flight: int) -> Iterator[Finding]:
+    pool, replay = staged.baseline.pool, staged.replay
+    distinct = len({each for group in pool.groups for each in group.first_ids})
+    if 1 < distinct < in_flight or (pool.is_cut and distinct < in_flight):
+        yield Finding(
+            kind="small-pool",
+            severity="warning",
+            message=(
+                f"The pool holds {distinct} different payloads for {in_flight} requests in flight, "
+                "so a mix-up between two requests with the same payload would not show."
+            ),
+            fix="Raise `pool.size`, `pool.memory` or `pool.baseline_time`, or give more data.",
+        )
+    if replay and replay.shapes_in_trace > len(replay.mix):
+        yield Finding(
+            kind="trace-sampled",
+            severity="info",
+            message=(
+                f"The trace has {replay.shapes_in_trace:,} different shapes, and the pool holds "
+                f"{len(replay.mix)}. Each of the others was sent as the one nearest in size. "
+                "Arrival times are the trace's own."
+            ),
+        )

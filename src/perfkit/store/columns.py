@@ -1,0 +1,33 @@
+"""Arrow arrays straight from buffers. `pyarrow.array` would import pandas, which takes a second."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from perfkit.tensors import Array
+
+_DTYPE_OF = {pa.int16(): np.int16, pa.int32(): np.int32, pa.int64(): np.int64, pa.float64(): float}
+
+
+def column(values: Array, kind: pa.DataType, is_null: Array | None = None) -> pa.Array:
+    data = _bits(values) if kind == pa.bool_() else pa.py_buffer(values.astype(_DTYPE_OF[kind]))
+    validity = None if is_null is None else _bits(~is_null)
+    return pa.Array.from_buffers(kind, len(values), [validity, data])
+
+
+def words(texts: Sequence[str]) -> pa.Array:
+    encoded = [text.encode(errors="replace") for text in texts]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(pa.string(), len(texts), buffers)
+
+
+def named_column(texts: Sequence[str]) -> pa.Array:
+    codes = {text: code for code, text in enumerate(dict.fromkeys(texts))}
+    indices = column(np.array([codes[text] for text in texts]), pa.int32())
+    return pa.DictionaryArray.from_arrays(indices, words(list(codes)))
+
+
+def _bits(flags: Array) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(flags, bitorder="little"))

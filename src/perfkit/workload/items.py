@@ -1,0 +1,251 @@
+"""People's own data as numbered items, of which only the chosen ones are ever read.
+
+An item is one row for a model that batches, and one whole tensor otherwise.
+"""
+
+import glob
+import io
+import math
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from perfkit.errors import InputError
+from perfkit.scenario.fields import suggest
+from perfkit.scenario.requests import Values
+from perfkit.tensors import DTYPES, FLOAT_TYPES, Array, Shape, spell_shape
+from perfkit.textfiles import sniff_encoding, unreadable
+from perfkit.workload.draws import limits_of
+
+_SNIFF_BYTES = 1024**2
+_CLUTTER = frozenset({"thumbs.db", "desktop.ini"})
+
+
+@dataclass(frozen=True)
+class Items:
+    origin: str  # To name in messages.
+    count: int
+    mean_bytes: float
+    read: Callable[[Sequence[int]], Iterator[Array]]  # Takes rising indices.
+    label: Callable[[int], str]
+    files: tuple[Path, ...] = ()
+
+
+def open_items(values: Values, name: str, datatype: str, item_shape: Shape | None) -> Items:
+    """`item_shape` has -1 where it varies. It tells one item from a stack of them."""
+    try:
+        if values.lines:
+            return _lines(values.lines)
+        if values.files:
+            return _raw_files(_matching_files(values.files, "*"), values.files, datatype)
+        if values.file and (values.file.is_dir() or glob.has_magic(values.file.name)):
+            return _array_files(_matching_files(values.file, "*.npy"), values.file)
+        if values.file and zipfile.is_zipfile(values.file):
+            return _archived(values.file, values.key, name, item_shape)
+        if values.file:
+            return _stacked(_load(values.file), str(values.file), item_shape, (values.file,))
+    except OSError as error:
+        raise unreadable(Path(error.filename or values.file or ""), error) from error
+    return _stacked(_literal(values.value, name, datatype), f"the value of {name!r}", item_shape)
+
+
+def converted(array: Array, datatype: str, label: str) -> Array:
+    """`array` in the model's type. Only rounding between float types may change a value."""
+    is_text = array.dtype.kind in "SUO"
+    if is_text != (datatype == "BYTES"):
+        held = "text" if is_text else f"{array.dtype} numbers"
+        raise InputError(
+            f"{label} holds {held}, but the model's type is {datatype}. Check the data."
+        )
+    if is_text or array.dtype == DTYPES[datatype]:
+        return array.astype(DTYPES[datatype])
+    if array.dtype.kind not in "biuf":
+        raise InputError(
+            f"{label} holds {array.dtype}, which is not {datatype}. Save it as numbers."
+        )
+    low, high = limits_of(datatype)
+    numbers = array.astype(np.float64) if array.dtype.kind == "f" else array + 0
+    with np.errstate(invalid="ignore"):
+        misfits = (numbers < low) | (numbers > high)
+        misfits = (
+            misfits & np.isfinite(numbers)
+            if datatype in FLOAT_TYPES
+            else misfits | (numbers % 1 != 0)
+        )
+    if misfits.any():
+        raise InputError(
+            f"{label} holds {numbers[misfits].flat[0]}, which {datatype} cannot hold. "
+            f"Convert the data to {datatype} as the model expects it."
+        )
+    return array.astype(DTYPES[datatype])
+
+
+def _literal(value: Any, name: str, datatype: str) -> Array:
+    try:
+        array = np.array(value)
+    except ValueError:
+        raise InputError(
+            f"the value of {name!r} has rows of unequal length. Even them out."
+        ) from None
+    if datatype == "BYTES":
+        return array.astype(str)
+    try:  # From the environment, numbers come as text.
+        return array.astype(np.float64) if array.dtype.kind in "UO" else array
+    except (ValueError, TypeError):
+        raise InputError(f"the value of {name!r} is not numbers, as {datatype} needs.") from None
+
+
+def _load(path: Path) -> Array:
+    try:
+        array: Array = np.load(path, mmap_mode="r", allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise _not_numpy(path, error) from None
+    return array
+
+
+def _not_numpy(path: Path, error: Exception) -> InputError:
+    return InputError(
+        f"{path}: not a whole NumPy file of numbers or strings ({str(error).split('.')[0]}). "
+        "Save it with numpy.save, without dtype=object."
+    )
+
+
+def _is_a_stack(shape: Shape, item_shape: Shape | None) -> bool:
+    if item_shape is None or not shape:
+        return False
+    return len(shape) > len(item_shape) or (len(shape) == 1 and set(item_shape) == {1})
+
+
+def _stacked(
+    array: Array, origin: str, item_shape: Shape | None, files: tuple[Path, ...] = ()
+) -> Items:
+    stack = array if _is_a_stack(array.shape, item_shape) else array[np.newaxis]
+    return Items(
+        origin=origin,
+        count=len(stack),
+        mean_bytes=stack.nbytes / max(len(stack), 1),
+        read=lambda indices: (np.array(stack[index]) for index in indices),
+        label=lambda index: f"{origin}, item {index}" if len(stack) > 1 else origin,
+        files=files,
+    )
+
+
+def _archived(path: Path, key: str | None, name: str, item_shape: Shape | None) -> Items:
+    """An array in a .npz cannot be mapped into memory, so its items are read from the stream."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            keys = [member.removesuffix(".npy") for member in archive.namelist()]
+            key = key or (keys[0] if len(keys) == 1 else name)
+            if key not in keys:
+                hint = suggest(key, keys, "arrays")
+                raise InputError(f"{path}: no array is named {key!r}; `key` chooses one. {hint}")
+            with archive.open(f"{key}.npy") as member:
+                shape, is_fortran, dtype = _array_header(member)
+                data_offset = member.tell()
+        origin = f"{path}[{key}]"
+        if is_fortran or dtype.hasobject or not _is_a_stack(shape, item_shape):
+            with np.load(path, allow_pickle=False) as arrays:
+                return _stacked(arrays[key], origin, item_shape, (path,))
+    except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise _not_numpy(path, error) from None
+    item_bytes = math.prod(shape[1:]) * dtype.itemsize
+
+    def read(indices: Sequence[int]) -> Iterator[Array]:
+        with zipfile.ZipFile(path) as archive, archive.open(f"{key}.npy") as member:
+            for index in indices:
+                member.seek(data_offset + index * item_bytes)
+                yield np.frombuffer(member.read(item_bytes), dtype).reshape(shape[1:])
+
+    return Items(origin, shape[0], item_bytes, read, lambda i: f"{origin}, item {i}", (path,))
+
+
+def _array_header(file: IO[bytes]) -> tuple[Shape, bool, np.dtype[Any]]:
+    if np.lib.format.read_magic(file) == (1, 0):
+        return np.lib.format.read_array_header_1_0(file)
+    return np.lib.format.read_array_header_2_0(file)
+
+
+def _matching_files(place: Path, pattern_in_folder: str) -> list[Path]:
+    if place.is_dir():
+        found = list(place.rglob(pattern_in_folder))
+    else:
+        found = (
+            [place] if place.exists() else list(map(Path, glob.glob(str(place), recursive=True)))
+        )
+    files = [
+        path
+        for path in found
+        if path.is_file() and not path.name.startswith(".") and path.name.lower() not in _CLUTTER
+    ]
+    if not files:
+        raise InputError(f"{place}: no files are there. Paths are relative to the scenario file.")
+    return sorted(files)
+
+
+def _from_files(files: list[Path], place: Path, read_one: Callable[[Path], Array]) -> Items:
+    return Items(
+        origin=str(place),
+        count=len(files),
+        mean_bytes=sum(path.stat().st_size for path in files) / len(files),
+        read=lambda indices: (read_one(files[index]) for index in indices),
+        label=lambda index: str(files[index]),
+        files=tuple(files),
+    )
+
+
+def _array_files(files: list[Path], place: Path) -> Items:
+    return _from_files(files, place, lambda path: np.array(_load(path)))
+
+
+def _raw_files(files: list[Path], place: Path, datatype: str) -> Items:
+    if datatype == "UINT8":  # Decoders such as DALI take an encoded image as a vector of bytes.
+        return _from_files(files, place, lambda path: np.fromfile(path, np.uint8))
+    return _from_files(files, place, lambda path: np.array(path.read_bytes(), dtype=object))
+
+
+def _lines(path: Path) -> Items:
+    def each_line() -> Iterator[str]:
+        with path.open("rb") as file:
+            encoding = sniff_encoding(file.read(_SNIFF_BYTES))
+            file.seek(0)
+            try:
+                yield from (x.rstrip("\n") for x in io.TextIOWrapper(file, encoding) if x.strip())
+            except UnicodeDecodeError:
+                raise InputError(
+                    f"{path}: not {encoding} text throughout. Save it as UTF-8."
+                ) from None
+
+    def read(indices: Sequence[int]) -> Iterator[Array]:
+        wanted = set(indices)
+        for index, line in enumerate(each_line()):
+            if index in wanted:
+                yield np.array(line.encode(), dtype=object)
+
+    count = sum(1 for _ in each_line())
+    mean_bytes = path.stat().st_size / max(count, 1)
+    return Items(str(path), count, mean_bytes, read, lambda i: f"{path}, item {i}", (path,))
+
+
+def fitted(array: Array, item_shape: Shape | None, label: str, name: str) -> Array:
+    """`array` in the shape of an item. Only dimensions of 1 may be added or dropped for that."""
+    if item_shape is None:
+        return array
+    shape = array.shape
+    if array.size == 1:
+        shape = (1,) * len(item_shape)
+    elif len(shape) == len(item_shape) + 1 and shape[0] == 1:
+        shape = shape[1:]
+    elif len(shape) == 1 and -1 not in item_shape and array.size == math.prod(item_shape):
+        shape = item_shape  # Flat and row-major, as KServe's JSON has it.
+    if len(shape) != len(item_shape) or any(
+        wanted not in (-1, got) for wanted, got in zip(item_shape, shape, strict=True)
+    ):
+        raise InputError(
+            f"{label} has shape {spell_shape(array.shape)}, but an item of {name!r} has shape "
+            f"{spell_shape(item_shape)}. Reshape the data, or check that it is for this tensor."
+        )
+    return array.reshape(shape)

@@ -1,0 +1,225 @@
+"""Makes a recipe's payloads: the same ones for the same seed, with rows that all differ."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from perfkit.errors import InputError
+from perfkit.tensors import Array, InferRequest, ModelSpec, Parameters, Shape, Tensor, spell_shape
+from perfkit.workload.draws import draw_size, draw_values
+from perfkit.workload.items import converted, fitted
+from perfkit.workload.recipe import Ingredient, Recipe, item_shape
+
+_MOST_ITEMS = 65_536
+_DRAWS_FOR_DISTINCT_ROWS = 4
+
+Example = dict[int, Array]  # One item of each given ingredient, by its place among them.
+
+
+@dataclass(frozen=True, eq=False)
+class Payload:
+    """One request's content. A sequence is a chain of them, a step each."""
+
+    name: str  # Of its request in the mix.
+    model: ModelSpec
+    request: InferRequest
+    batch_size: int
+    # Equal for rows that must get equal answers: the same inputs, after the same steps.
+    row_keys: tuple[int, ...]
+    expected: dict[str, Tensor] = field(default_factory=dict)
+    id: int = -1
+    step: int = 0
+    next_id: int | None = None
+
+    @cached_property
+    def size_bytes(self) -> int:
+        return sum(len(tensor.data) for tensor in self.request.inputs)
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {tensor.name: tensor.shape for tensor in self.request.inputs}
+
+    @property
+    def in_sequence(self) -> bool:
+        return "sequence_id" in self.request.parameters
+
+
+def chains_of(
+    recipe: Recipe, random: np.random.Generator, wanted: int, memory_bytes: int
+) -> Iterator[list[Payload]]:
+    """Without end: a lone payload each time, or the steps of one sequence."""
+    examples = _Examples(recipe, random, wanted, memory_bytes)
+    offsets = random.random(len(recipe.dims))
+    seen_rows: set[int] = set()
+    for index in itertools.count():
+        sizes = {
+            name: draw_size(dim, index, place, offsets[place])
+            for place, (name, dim) in enumerate(recipe.dims.items())
+        }
+        shapes = recipe.shapes(sizes)
+        if recipe.sequence is None:
+            yield [_payload(recipe, shapes, examples, random, seen_rows)]
+            continue
+        length = int(random.integers(recipe.sequence.length[0], recipe.sequence.length[-1] + 1))
+        yield _as_sequence(
+            [_payload(recipe, shapes, examples, random, seen_rows) for _ in range(length)]
+        )
+
+
+def _as_sequence(steps: list[Payload]) -> list[Payload]:
+    chain, history = [], 0
+    for step, payload in enumerate(steps):
+        flags: Parameters = {
+            "sequence_id": "" if _takes_text_ids(payload.model) else 0,  # Set for each send.
+            "sequence_start": step == 0,
+            "sequence_end": step == len(steps) - 1,
+        }
+        history = hash((history, payload.row_keys))
+        request = replace(payload.request, parameters=payload.request.parameters | flags)
+        keys = tuple(hash((history, key)) for key in payload.row_keys)
+        chain.append(replace(payload, request=request, row_keys=keys, step=step))
+    return chain
+
+
+def _takes_text_ids(model: ModelSpec) -> bool:
+    inputs = (model.config or {}).get("sequence_batching", {}).get("control_input", [])
+    return any(
+        control.get("kind") == "CONTROL_SEQUENCE_CORRID"
+        and control.get("data_type") == "TYPE_STRING"
+        for each in inputs
+        for control in each.get("control", [])
+    )
+
+
+def _payload(
+    recipe: Recipe,
+    shapes: dict[str, Shape],
+    examples: "_Examples",
+    random: np.random.Generator,
+    seen_rows: set[int],
+) -> Payload:
+    model = recipe.model
+    rows = next(iter(shapes.values()))[0] if model.batched else 1
+    given = examples.take(rows)
+    for _ in range(_DRAWS_FOR_DISTINCT_ROWS):
+        inputs = tuple(
+            given.get(id(each)) or _made(each, shapes[each.tensor.name], model.batched, random)
+            for each in recipe.inputs
+        )
+        keys = _row_keys(recipe, inputs, rows)
+        is_distinct = len(set(keys) - seen_rows) == len(keys)
+        if is_distinct or all(each.spec.sources for each in recipe.inputs):
+            break
+    seen_rows.update(keys)
+    expected = {
+        each.tensor.name: given.get(id(each)) or _made(each, (), False, random)
+        for each in recipe.expected
+    }
+    request = InferRequest(model.name, model.version, inputs, recipe.outputs, recipe.parameters)
+    return Payload(recipe.name, model, request, rows, keys, expected)
+
+
+def _made(each: Ingredient, shape: Shape, batched: bool, random: np.random.Generator) -> Tensor:
+    name, datatype, value = each.tensor.name, each.tensor.datatype, each.spec.value
+    if value is None:
+        array = draw_values(name, datatype, shape, batched, each.spec, random)
+    elif datatype == "BYTES":
+        array = np.full(shape, "" if value == 0 else str(value), object)
+    else:
+        array = np.full(shape, converted(_number(value, name), datatype, f"the value of {name!r}"))
+    return Tensor.of(name, datatype, array)
+
+
+def _number(value: object, name: str) -> Array:
+    try:
+        return np.array(float(value) if isinstance(value, str) else value)
+    except ValueError:
+        raise InputError(f"the value of {name!r} is text, but its type takes a number.") from None
+
+
+def _row_keys(recipe: Recipe, inputs: tuple[Tensor, ...], rows: int) -> tuple[int, ...]:
+    model = recipe.model
+    context = (model.name, model.version, tuple(recipe.parameters.items()))
+    columns = [
+        [(t.name, t.shape[1:], row) for row in t.rows()]
+        if model.batched and t.shape[0] == rows
+        else [(t.name, t.shape, t.data)] * rows
+        for t in inputs
+    ]
+    return tuple(hash((context, row)) for row in zip(*columns, strict=True))
+
+
+class _Examples:
+    """A sample of a recipe's items, dealt out in batches of equal shape."""
+
+    def __init__(
+        self, recipe: Recipe, random: np.random.Generator, payloads: int, memory_bytes: int
+    ) -> None:
+        self._recipe = recipe
+        self._given = recipe.given
+        self._by_shape: dict[tuple[Shape, ...], list[Example]] = defaultdict(list)
+        self._turns: list[tuple[Shape, ...]] = []
+        self._dealt: dict[tuple[Shape, ...], int] = defaultdict(int)
+        self._turn = 0
+        if not self._given:
+            return
+        examples = self._read(self._sample(random, payloads, memory_bytes))
+        if recipe.sequence is None:  # The steps of a sequence keep the file's order.
+            examples = [examples[index] for index in random.permutation(len(examples))]
+        for example in examples:
+            self._turns.append(tuple(array.shape for array in example.values()))
+            self._by_shape[self._turns[-1]].append(example)
+
+    def take(self, rows: int) -> dict[int, Tensor]:
+        """The next batch, by the identity of each ingredient."""
+        if not self._given:
+            return {}
+        shapes = self._turns[self._turn % len(self._turns)]
+        self._turn += 1
+        alike, first = self._by_shape[shapes], self._dealt[shapes]
+        self._dealt[shapes] += rows
+        batch = [alike[(first + row) % len(alike)] for row in range(rows)]
+        tensors = {}
+        for place, each in enumerate(self._given):
+            array = np.stack([example[place] for example in batch])
+            whole = array if self._recipe.model.batched else array[0, ...]
+            tensors[id(each)] = Tensor.of(each.tensor.name, each.tensor.datatype, whole)
+        return tensors
+
+    def _sample(self, random: np.random.Generator, payloads: int, memory_bytes: int) -> list[int]:
+        sources = [each.items for each in self._given if each.items]
+        count = max(items.count for items in sources)
+        shapes = self._recipe.extreme_shapes(largest=True)
+        rows = next(iter(shapes.values()))[0] if self._recipe.model.batched else 1
+        steps = self._recipe.sequence.length[-1] if self._recipe.sequence else 1
+        affordable = memory_bytes // max(1, math.ceil(sum(each.mean_bytes for each in sources)))
+        size = min(count, payloads * rows * steps, max(affordable, rows), _MOST_ITEMS)
+        if self._recipe.sequence:
+            return list(range(size))
+        return sorted(random.choice(count, size, replace=False).tolist())
+
+    def _read(self, indices: list[int]) -> list[Example]:
+        columns = [self._read_column(each, indices) for each in self._given]
+        return [dict(enumerate(arrays)) for arrays in zip(*columns, strict=True)]
+
+    def _read_column(self, each: Ingredient, indices: list[int]) -> list[Array]:
+        items, tensor = each.items, each.tensor
+        assert items
+        wanted = item_shape(self._recipe.model, tensor, each.shape)
+        own_indices = indices if items.count > 1 else [0]
+        arrays = [
+            converted(
+                fitted(array, wanted, items.label(i), tensor.name), tensor.datatype, items.label(i)
+            )
+            for i, array in zip(own_indices, items.read(own_indices), strict=True)
+        ]
+        return arrays if items.count > 1 else arrays * len(indices)
+
+
+def spell_shapes(shapes: dict[str, Shape]) -> str:
+    return ", ".join(f"{name} {spell_shape(shape)}" for name, shape in shapes.items())

@@ -1,0 +1,128 @@
+"""The payloads of a stage: enough that requests in flight together differ, within a memory bound."""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from perfkit.errors import InputError
+from perfkit.scenario.checks import Pool as PoolLimits
+from perfkit.units import spell_size
+from perfkit.workload.payloads import Payload, chains_of
+from perfkit.workload.recipe import Recipe
+
+_FEWEST = 16  # The value check needs others to compare a row with.
+_FOR_DRAWN_SHAPES = 64
+_FOR_GIVEN_ITEMS = 256
+_MOST_BY_DEFAULT = 2_048
+
+
+@dataclass(frozen=True)
+class Group:
+    """Payloads that take turns: a request of the mix, or one shape of a trace."""
+
+    recipe: Recipe
+    weight: float
+    first_ids: list[int]  # Of each turn: a payload, or a sequence's first step. Ids may repeat.
+
+
+@dataclass(frozen=True)
+class Pool:
+    payloads: dict[int, Payload]
+    groups: list[Group]
+    is_cut: bool = False  # A bound on memory or time left it smaller than was wanted.
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(payload.size_bytes for payload in self.payloads.values())
+
+    def chain(self, first_id: int) -> list[Payload]:
+        chain = [self.payloads[first_id]]
+        while (next_id := chain[-1].next_id) is not None:
+            chain.append(self.payloads[next_id])
+        return chain
+
+    def rounds(self) -> Iterator[list[int]]:
+        """First ids, one of each group at a time, so that a prefix serves every group."""
+        seen: set[int] = set()
+        for turn in itertools.zip_longest(*(group.first_ids for group in self.groups)):
+            fresh = [each for each in dict.fromkeys(turn) if each is not None and each not in seen]
+            seen.update(fresh)
+            yield fresh
+
+    def keeping(self, first_ids: Collection[int]) -> "Pool":
+        groups = [
+            replace(group, first_ids=[each for each in group.first_ids if each in first_ids])
+            for group in self.groups
+        ]
+        payloads = {step.id: step for each in sorted(first_ids) for step in self.chain(each)}
+        return Pool(payloads, groups, self.is_cut or len(payloads) < len(self.payloads))
+
+
+def build_pool(
+    mix: Sequence[tuple[Recipe, float]],
+    limits: PoolLimits,
+    in_flight: int,
+    seed: int,
+    first_id: int,
+) -> Pool:
+    """`mix` holds shaped recipes with their weights. Ids are counted from `first_id`."""
+    total_weight = sum(weight for _, weight in mix)
+    wanted = [
+        limits.size or _default_size(recipe, in_flight, weight / total_weight, len(mix))
+        for recipe, weight in mix
+    ]
+    _require_one_of_each_fits([recipe for recipe, _ in mix], limits.memory_bytes)
+    makers = [
+        chains_of(
+            recipe, np.random.default_rng([seed, index]), size, limits.memory_bytes // len(mix)
+        )
+        for index, ((recipe, _), size) in enumerate(zip(mix, wanted, strict=True))
+    ]
+    groups = [Group(recipe, weight, []) for recipe, weight in mix]
+    payloads: dict[int, Payload] = {}
+    id_by_content: dict[object, int] = {}
+    used_bytes = 0
+    for turn, index in itertools.product(range(max(wanted)), range(len(mix))):
+        if turn >= wanted[index]:
+            continue
+        chain = next(makers[index])
+        content = (chain[0].name, *(step.row_keys for step in chain))
+        if content not in id_by_content:  # Equal payloads, as from `zeros`, are kept once.
+            used_bytes += sum(step.size_bytes for step in chain)
+            if turn and used_bytes > limits.memory_bytes:
+                return Pool(payloads, groups, is_cut=True)
+            id_by_content[content] = first_id + len(payloads)
+            payloads |= _numbered(chain, id_by_content[content])
+        groups[index].first_ids.append(id_by_content[content])
+    return Pool(payloads, groups)
+
+
+def _default_size(recipe: Recipe, in_flight: int, share: float, groups: int) -> int:
+    # A small mix may have all in flight from one request; a large one spreads them out.
+    size = math.ceil(max(_FEWEST, 2 * in_flight) * min(1, max(4 * share, 4 / groups)))
+    if any(dim.range or len(dim.choices or ()) > 1 for dim in recipe.dims.values()):
+        size = max(size, _FOR_DRAWN_SHAPES)
+    if counts := [each.items.count for each in recipe.given if each.items]:
+        size = max(size, min(max(counts), _FOR_GIVEN_ITEMS))
+    return min(size, _MOST_BY_DEFAULT)
+
+
+def _require_one_of_each_fits(recipes: list[Recipe], memory_bytes: int) -> None:
+    needs = [r.largest_bytes() * (r.sequence.length[-1] if r.sequence else 1) for r in recipes]
+    if sum(needs) > memory_bytes:
+        raise InputError(
+            f"{recipes[needs.index(max(needs))].place()}: one payload of each request takes "
+            f"{sum(needs):,} bytes, and the pool may take {spell_size(memory_bytes)}. "
+            "Use smaller shapes, or raise `pool.memory`."
+        )
+
+
+def _numbered(chain: list[Payload], first_id: int) -> dict[int, Payload]:
+    last_id = first_id + len(chain) - 1
+    return {
+        own_id: replace(step, id=own_id, next_id=own_id + 1 if own_id < last_id else None)
+        for own_id, step in enumerate(chain, first_id)
+    }

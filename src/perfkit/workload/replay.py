@@ -1,0 +1,159 @@
+"""Turns a trace into arrival times and a bounded set of shapes."""
+
+import math
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from perfkit.errors import InputError
+from perfkit.scenario.fields import plain_key, suggest
+from perfkit.scenario.load import Trace
+from perfkit.tensors import Array, Shape
+from perfkit.units import parse_whole
+from perfkit.workload.recipe import Recipe, shaped
+from perfkit.workload.schedule import weighted_groups
+from perfkit.workload.trace_file import NS_PER_TIME_UNIT, Row, parse_shape, parse_time_ns, rows_of
+
+MAX_TRACE_ROWS = 50_000_000
+MAX_TRACE_SHAPES = 200_000
+_MOST_SHAPES_KEPT = 256  # Each costs two requests in the baseline.
+
+
+class _Variant(NamedTuple):
+    recipe_index: int
+    batch_size: int | None
+    sizes: tuple[tuple[str, int], ...]
+    shapes: tuple[tuple[str, Shape], ...]
+
+
+@dataclass(frozen=True)
+class Replay:
+    times_ns: Array  # Rising, from 0.
+    groups: Array  # For each arrival, its place in `mix`.
+    mix: list[tuple[Recipe, float]]
+    shapes_in_trace: int  # More than `mix` holds, where some stand in for others.
+
+
+def read_replay(
+    trace: Trace, recipes: Sequence[Recipe], batch_size: int | None, memory_bytes: int, seed: int
+) -> Replay:
+    reader = _RowReader(trace, recipes, seed)
+    times_ns, groups = array("q"), array("i")
+    index_of: dict[_Variant, int] = {}
+    variants: list[Recipe] = []
+    for line_number, row in rows_of(trace.file):
+        try:
+            time_ns, variant = reader.read(row)
+            if variant not in index_of:
+                index_of[variant] = len(variants)
+                variants.append(_recipe_of(variant, recipes, batch_size))
+            if len(times_ns) == MAX_TRACE_ROWS or len(variants) > MAX_TRACE_SHAPES:
+                raise ValueError(
+                    f"the limits are {MAX_TRACE_ROWS:,} rows and {MAX_TRACE_SHAPES:,} different "
+                    "shapes. Replay a part of the trace"
+                )
+        except (ValueError, InputError) as error:
+            text = str(error).lstrip(": ")
+            stop = "" if text.endswith((".", "?")) else "."
+            raise InputError(f"{trace.file}:{line_number}: {text}{stop}") from None
+        times_ns.append(time_ns)
+        groups.append(index_of[variant])
+    if not times_ns:
+        raise InputError(f"{trace.file}: the trace has no rows. Check that it is the right file.")
+    order = np.argsort(times_ns, kind="stable")  # Logs from several threads are not quite in order.
+    offsets_ns = np.asarray(times_ns)[order] - min(times_ns)
+    stand_ins = _stand_ins(variants, np.bincount(groups), memory_bytes)
+    kept, group_of_variant = np.unique(stand_ins, return_inverse=True)
+    kept_groups = group_of_variant.astype(np.int32)[np.asarray(groups)[order]]
+    mix = [(variants[i], float(n)) for i, n in zip(kept, np.bincount(kept_groups), strict=True)]
+    return Replay((offsets_ns / trace.speed).astype(np.int64), kept_groups, mix, len(variants))
+
+
+def _recipe_of(variant: _Variant, recipes: Sequence[Recipe], batch_size: int | None) -> Recipe:
+    recipe = recipes[variant.recipe_index]
+    in_the_trace = replace(recipe, place=lambda *keys: str(keys[-1]) if keys else "")
+    rows = batch_size or variant.batch_size
+    result = shaped(in_the_trace, rows, dict(variant.sizes), dict(variant.shapes))
+    return replace(result, place=recipe.place)
+
+
+def _stand_ins(variants: list[Recipe], counts: Array, memory_bytes: int) -> Array:
+    """For each variant, the one to send: itself, or where there are too many, one of like size."""
+    sizes = np.array([each.largest_bytes() for each in variants])
+    names = np.array([each.name for each in variants])
+    stand_ins, most = np.arange(len(variants)), _MOST_SHAPES_KEPT * 2
+    while most > 1:
+        kept = np.unique(stand_ins)
+        if len(kept) <= _MOST_SHAPES_KEPT and sizes[kept].sum() <= memory_bytes:
+            break
+        most //= 2
+        for name in set(names):
+            own = np.flatnonzero(names == name)
+            own = own[np.argsort(sizes[own], kind="stable")]
+            slots = math.ceil(most / len(set(names)))
+            # Evenly through the requests, not the shapes, so that common shapes stay exact.
+            marks = (np.arange(slots) + 0.5) / slots * counts[own].sum()
+            chosen = own[np.unique(np.searchsorted(np.cumsum(counts[own]), marks))]
+            midpoints = (sizes[chosen][1:] + sizes[chosen][:-1]) / 2
+            stand_ins[own] = chosen[np.searchsorted(midpoints, sizes[own])]
+            stand_ins[chosen] = chosen
+    return stand_ins
+
+
+class _RowReader:
+    def __init__(self, trace: Trace, recipes: Sequence[Recipe], seed: int) -> None:
+        self._recipes = recipes
+        self._drawn = weighted_groups([each.weight for each in recipes], seed, worker=0)
+        self._ignored = {plain_key(name) for name in trace.ignore}
+        self._columns = [
+            {plain_key(name): name for name in (*each.dims, *(i.tensor.name for i in each.inputs))}
+            for each in recipes
+        ]
+
+    def read(self, row: Row) -> tuple[int, _Variant]:
+        """Raises ValueError."""
+        cells = {plain_key(name): value for name, value in row.items()}
+        if len(cells) < len(row):
+            raise ValueError("two columns differ only in letter case or spaces. Remove one")
+        time_columns = cells.keys() & NS_PER_TIME_UNIT
+        if len(time_columns) != 1:
+            raise ValueError("a row needs one time: `time`, `time_ms`, `time_us` or `time_ns`")
+        unit = time_columns.pop()
+        time_ns = parse_time_ns(cells.pop(unit), NS_PER_TIME_UNIT[unit])
+        cells = {name: value for name, value in cells.items() if name not in self._ignored}
+        index = self._recipe_index(cells.pop("request", None), cells.pop("model", None))
+        recipe, columns = self._recipes[index], self._columns[index]
+        has_rows = "batch_size" in cells and "batch_size" not in columns
+        batch_size = _size(cells.pop("batch_size")) if has_rows else None
+        if unknown := [name for name in cells if name not in columns]:
+            known = ["request", "model", "batch_size", *columns.values()]
+            raise ValueError(
+                f"{unknown[0]!r} is not an input or a dim of request {recipe.name!r}, nor listed "
+                f"in `load.trace.ignore`. {suggest(unknown[0], known, 'columns')}"
+            )
+        named = {columns[name]: value for name, value in cells.items()}
+        sizes = tuple((n, _size(value)) for n, value in named.items() if n in recipe.dims)
+        shapes = tuple(
+            (n, parse_shape(value)) for n, value in named.items() if n not in recipe.dims
+        )
+        return time_ns, _Variant(index, batch_size, sizes, shapes)
+
+    def _recipe_index(self, request: Any, model: Any) -> int:
+        if request is None and model is None:
+            return next(self._drawn)
+        noun, wanted = ("model", str(model)) if request is None else ("request", str(request))
+        names = [each.model.name if request is None else each.name for each in self._recipes]
+        for candidates, word in ((names, wanted), ([n.lower() for n in names], wanted.lower())):
+            if word in candidates:
+                return candidates.index(word)
+        hint = suggest(wanted, names, f"{noun}s")
+        raise ValueError(f"the scenario has no {noun} {wanted!r}. {hint}")
+
+
+def _size(cell: Any) -> int:
+    if (size := parse_whole(cell)) < 1:
+        raise ValueError(f"{cell!r} is not a size. Sizes count from 1")
+    return size
