@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterable
 
-from perfkit_server.inference import InferRequest
+from perfkit_server.inference import InferRequest, InferResponse
 from perfkit_server.tensors import shape_text
 
 logger = logging.getLogger("perfkit_server")
@@ -57,3 +57,14 @@ def prepared(request: InferRequest, version: int, batched: bool, outputs: Iterab
     lines = [head, "original inputs:", *inputs, "override inputs:", "inputs:", *inputs]
     lines += ["original requested outputs:", *request.outputs, "requested outputs:", *outputs, ""]
     logger.debug("%s", "\n".join(lines))
+
+
+def released(instance: str, requests: int, responses: Iterable[InferResponse]) -> None:
+    for tensor in (tensor for response in responses for tensor in response.outputs):
+        described = f"{tensor.name}, type: {tensor.datatype}, shape: {shape_text(tensor.shape)}"
+        logger.debug("add response output: output: %s", described)
+    logger.debug(
+        "TRITONBACKEND_ModelInstanceExecute: model instance name %s released %d requests",
+        instance,
+        requests,
+    )

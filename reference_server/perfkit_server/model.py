@@ -125,11 +125,6 @@ class Model:
 
     def _reshape_output(self, tensor: Tensor) -> Tensor:
         """Otherwise outputs go as the model gave them, as in Triton, right or wrong."""
-        if log.is_verbose():
-            log.logger.debug(
-                "add response output: output: %s, type: %s, shape: %s",
-                *(tensor.name, tensor.datatype, shape_text(tensor.shape)),
-            )
         rule = self.rules.outputs[tensor.name]
         if rule.reshape is None:
             return tensor

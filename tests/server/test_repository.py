@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from tritonclient.utils import shared_memory
 
+from perfkit.doctor.log_requests import logged_requests
 from testbed import fake_nvml, reference
 from testbed.server_clients import PROTOCOLS, Client, floats, metric, plain_http, refusal, wait_for
 from testbed.server_models import PROBE, ensemble_config, held, probe_config, step, tensor
@@ -156,7 +157,14 @@ def test_the_verbose_log_has_tritons_wording_and_quotes_a_clients_text(server, g
     assert re.match(r'I\d{4} \d\d:\d\d:\d\d\.\d{6} \d+ \S+:\d+\] "', line)
     assert ", model: m, requested version: -1, actual version: 1, flags: 0x0, " in line
     assert "input: x, type: FP32, original shape: [3,7], batch + shape: [3,7], shape: [7]" in line
-    assert "model m, instance m_0, executing 1 requests" in log
+    steps = ("m_0, executing 1 requests", "output: y, type: FP32, shape: [3,7]", "m_0 released 1")
+    assert re.search(".*".join(map(re.escape, steps)), log[log.index(line) :], re.DOTALL)
+
+
+def test_perfkit_reads_the_verbose_log(server, grpc):
+    grpc.infer("m", {"x": floats(5, 11)})
+    last = list(logged_requests(server.log))[-1]
+    assert (last.model, [tuple(each) for each in last.inputs]) == ("m", [("x", "FP32", (5, 11))])
 
 
 def test_metric_tags_become_labels(server):

@@ -9,12 +9,24 @@ import numpy as np
 from perfkit_server.errors import ServerError, Status
 from perfkit_server.inference import InferRequest, Parameter
 from perfkit_server.model import Model
+from perfkit_server.request_checks import MAX_STRING_ELEMENTS
 from perfkit_server.shared_memory import SharedMemory, Slice
 from perfkit_server.tensors import Buffer, Tensor, join_strings
 from perfkit_server.transport.limits import too_large
 
 MAX_TENSORS = 4096  # Inputs, outputs or parameters in one request.
 MAX_RANK = 32
+# JSON and protobuf fields take up to 30 times their size once parsed; raw tensors need no parsing.
+MAX_PARSED_BYTES = 32 << 20
+
+
+def check_parsed_size(byte_size: int) -> None:
+    if byte_size > MAX_PARSED_BYTES:
+        raise ServerError(
+            f"the request has more than {MAX_PARSED_BYTES} bytes besides its raw tensors. "
+            "Send tensors as binary data, or in raw_input_contents.",
+            Status.RESOURCE_EXHAUSTED,
+        )
 
 
 def check_count(what: str, count: int) -> None:
@@ -166,6 +178,8 @@ def classify(tensor: Tensor, classes: int, batched: bool, labels: Sequence[str])
     batch_shape = tensor.shape[:batched]
     width = math.prod(tensor.shape[batched:])
     rows = tensor.to_numpy().reshape(math.prod(batch_shape), width)
+    if len(rows) * min(classes, width) > MAX_STRING_ELEMENTS:
+        raise ServerError(f"output '{tensor.name}' can give at most {MAX_STRING_ELEMENTS} classes")
     is_float = "F" in tensor.datatype
     elements = []
     rows = rows.astype(np.float64) if is_float else rows

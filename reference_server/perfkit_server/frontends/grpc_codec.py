@@ -8,7 +8,13 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from perfkit_server.errors import ServerError
-from perfkit_server.frontends.exchange import MAX_TENSORS, Exchange, check_count, checked_shape
+from perfkit_server.frontends.exchange import (
+    MAX_TENSORS,
+    Exchange,
+    check_count,
+    check_parsed_size,
+    checked_shape,
+)
 from perfkit_server.inference import InferRequest, InferResponse, Parameter
 from perfkit_server.server import Server, parse_version
 from perfkit_server.tensors import NUMPY_TYPES, Buffer, Tensor, join_strings
@@ -46,6 +52,7 @@ def plain_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse(message_type: Any, data: Buffer) -> Any:
+    check_parsed_size(len(data))
     try:
         return message_type.FromString(bytes(data))
     except DecodeError:

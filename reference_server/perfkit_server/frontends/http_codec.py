@@ -6,13 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from perfkit_server.errors import ServerError, Status
-from perfkit_server.frontends.exchange import Exchange, check_count, checked_shape, flag, unsigned
+from perfkit_server.errors import ServerError
+from perfkit_server.frontends.exchange import (
+    Exchange,
+    check_count,
+    check_parsed_size,
+    checked_shape,
+    flag,
+    unsigned,
+)
 from perfkit_server.inference import InferResponse
 from perfkit_server.tensors import NUMPY_TYPES, Buffer, Tensor, join_strings, split_strings
 
-# Parsed JSON takes up to 30 times the memory of its text.
-MAX_JSON_BYTES = 32 << 20
+MAX_JSON_ELEMENTS = 1 << 23  # In one output.
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _TYPE_NAMES = {str: "a string", list: "an array", dict: "an object", int: "an integer"}
@@ -31,11 +37,7 @@ def to_json(value: object) -> bytes:
 
 
 def parse_object(text: Buffer) -> dict[str, Any]:
-    if len(text) > MAX_JSON_BYTES:
-        raise ServerError(
-            f"the request has more than {MAX_JSON_BYTES} bytes of JSON. Send tensors as binary.",
-            Status.RESOURCE_EXHAUSTED,
-        )
+    check_parsed_size(len(text))
     try:
         value = json.loads(str(text, "utf-8-sig"))
     except (ValueError, RecursionError) as error:
@@ -195,6 +197,11 @@ def _to_values(tensor: Tensor) -> Any:
         raise ServerError(
             f"sending {tensor.datatype} data via JSON is not supported. "
             "Please use the binary data format for output"
+        )
+    if math.prod(tensor.shape) > MAX_JSON_ELEMENTS:
+        raise ServerError(
+            f"output '{tensor.name}' has more than {MAX_JSON_ELEMENTS} elements, too many for "
+            "JSON. Please use the binary data format for output"
         )
     if tensor.datatype != "BYTES":
         return np.frombuffer(tensor.data, NUMPY_TYPES[tensor.datatype]).tolist()

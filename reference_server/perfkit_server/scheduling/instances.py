@@ -178,14 +178,12 @@ class InstancePool:
         ticket, jobs = self._await_batch(index)
         if not jobs:
             return False
-        count = len(jobs)
-        log.logger.debug("model %s, instance %s, executing %d requests", self._model, name, count)
-        execution = self._execute(instance, jobs)
         log.logger.debug(
-            "TRITONBACKEND_ModelInstanceExecute: model instance name %s released %d requests",
-            name,
-            count,
+            "model %s, instance %s, executing %d requests", self._model, name, len(jobs)
         )
+        execution = self._execute(instance, jobs)
+        if log.is_verbose():
+            log.released(name, len(jobs), execution.responses)
         self._busy.discard(index)
         if self._sequences:
             with self._changed:

@@ -90,6 +90,24 @@ def test_bad_grpc(call):
     assert "2 entries for 1 inputs" in refused(call, "ModelInfer", two)[1]
 
 
+def test_what_would_swell_in_memory_is_refused(server, call):
+    assert plain_http(server, "POST", INFER, b" " * (33 << 20))[0] == 413
+    assert refused(call, "ModelInfer", b"\x2a\0" * (17 << 20))[0] == "RESOURCE_EXHAUSTED"
+    x = {"name": "x", "datatype": "FP32", "shape": [1, 9 << 20]}
+    for options, message in (({}, b"too many for JSON"), ({"classification": 9 << 20}, b"classes")):
+        header = json.dumps(
+            {
+                "inputs": [x | {"parameters": {"binary_data_size": 36 << 20}}],
+                "outputs": [{"name": "y", "parameters": options}],
+            }
+        )
+        length = {"Inference-Header-Content-Length": len(header)}
+        assert (
+            message
+            in plain_http(server, "POST", INFER, header.encode() + bytes(36 << 20), length)[2]
+        )
+
+
 def test_a_models_own_refusal_fails_only_that_request(server):
     def embed(token):
         names = ("input_ids", "attention_mask")

@@ -1,3 +1,4 @@
+import json
 import subprocess
 
 import ml_dtypes
@@ -83,6 +84,12 @@ def test_the_script_and_the_ensemble_agree_with_their_steps(client):
     assert (normalized.min(), normalized.max()) == (0, 255)
     for model in ("normalize_and_classify", "image_pipeline"):
         assert distance(scores(client, normalized), scores(client, IMAGES, model)) < 0.01
+
+
+def test_the_config_that_a_model_reports_loads_again(server, client):
+    config = server.get("/v2/models/text_embedder/config")
+    client.stock.load_model("text_embedder", config=json.dumps(config))
+    assert server.get("/v2/models/text_embedder/config") == config
 
 
 @pytest.mark.interop
