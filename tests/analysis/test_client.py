@@ -51,6 +51,14 @@ def test_constant_lateness_matters_only_beside_a_short_latency(summary_of):
     assert kinds(summary_of(late(1000, jitter, wire_ms=500))) == []
 
 
+def test_lateness_now_and_then_spoils_a_run_only_if_perfkit_was_busy(summary_of):
+    def time_slices(due):
+        return due + (np.random.default_rng(0).random(len(due)) < 0.15) * 4 * MS
+
+    assert kinds(summary_of(late(1000, time_slices))) == ["client-strained"]
+    assert kinds(summary_of(late(1000, time_slices, cores=[0.7]))) == ["client-bound"]
+
+
 def test_each_worker_is_judged_alone(summary_of):
     worker = np.arange(5600) % 4
     stage = late(1000, lambda due: due + (worker == 2) * 9 * MS, cores=[0.2] * 4, worker=worker)

@@ -35,6 +35,14 @@ def test_a_pause_in_a_closed_loop_says_that_the_percentiles_hide_it(summary_of):
     assert stall.count == 2 and "closed loop" in stall.fix
 
 
+def test_a_pause_is_found_behind_a_long_queue(summary_of):
+    taken = np.full(600, 10 * MS)
+    taken[300] = S
+    done = np.cumsum(taken)
+    rows = Rows.of(np.r_[np.zeros(32), done[:-32]], done)
+    assert kinds(summary_of(Stage(32, rows=rows))) == ["stall"]
+
+
 def test_one_replicas_pause_is_found_while_the_other_answers(summary_of):
     stage = served(100, 2)
     rows = stage.rows
@@ -46,12 +54,14 @@ def test_one_replicas_pause_is_found_while_the_other_answers(summary_of):
 def test_what_is_not_a_stall(summary_of):
     slow_kind = np.arange(600) % 97 == 50
     slow_payload = np.arange(4, 404) % 32 == 9
+    batches = np.repeat(np.arange(1, 11), 64) * 600 * MS
     cold = np.r_[2 * MS, 450 * MS, np.full(1100, 5 * MS)]
     stages = {
         "sparse": served(0.5, 5, seconds=20),
         "slow model": Stage(1, rows=in_turn([900 * MS] * 7)),
         "slow request": Stage(1, rows=in_turn(np.where(slow_kind, 700, 3) * MS, request=slow_kind)),
         "slow payload": Stage(1, rows=in_turn(np.where(slow_payload, 500, 3) * MS)),
+        "large batches": Stage(64, rows=Rows.of(batches - 600 * MS, batches + np.arange(640))),
         "cold start": Stage(1, rows=in_turn(cold)),
     }
     for name, stage in stages.items():

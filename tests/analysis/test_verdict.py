@@ -95,6 +95,13 @@ def test_failed_rows_whose_findings_were_never_saved_still_count(summary_of):
     assert finding(summary, "request-errors").count == summary.counts_all_phases.error
 
 
+def test_a_lost_server_explains_its_broken_requests(summary_of):
+    lost = Finding(kind="server-lost", severity="error", message="It went away.")
+    stage = Stage(failing={Outcome.ERROR: 0.01}, facts={"ended": "cut-short"})
+    summary = summary_of(stage, findings=[lost], failures=[])
+    assert (summary.verdict, kinds(summary)) == ("fail", ["server-lost"])
+
+
 def test_a_threshold_that_cannot_be_checked_does_not_pass(summary_of):
     summary = summary_of(Stage(), thresholds=[limit("gpu_memory", 2**30)])
     assert (summary.verdict, results(summary)) == ("invalid", ["not checked"])
@@ -105,10 +112,9 @@ def test_a_run_that_was_stopped_or_broke(summary_of):
     killed = summary_of(Stage(), killed=True)
     assert (killed.verdict, killed.exit_code, kinds(killed)) == ("interrupted", 130, ["unfinished"])
     assert summary_of(state="interrupted", thresholds=[limit("p99", MS)]).exit_code == 130
-    disk = Finding(kind="disk-full", severity="error", message="The disk is full. Free some.")
+    disk = Finding(kind="write-failed", severity="warning", message="The disk is full. Free some.")
     broken = summary_of(Stage(), state="broken", findings=[disk])
     assert (broken.verdict, broken.reason) == ("invalid", "The disk is full.")
-    assert broken.checks[-1].result == "failed"
     assert summary_of(Stage(), state="broken").verdict == "invalid"
     assert summary_of(Stage(failing={Outcome.WRONG: 0.1}), state="broken").verdict == "fail"
     assert summary_of(Stage(facts={"ended": "cut-short"})).verdict == "invalid"

@@ -22,6 +22,7 @@ _LATE_SHARE = 0.01
 _FEWEST_LATE = 50
 _SURE_ERRORS = 3.6  # Standard errors: one-sided 99.9%, for twenty blocks.
 _FROZEN_NS = 250 * NS_PER_MS  # No mere hiccup of the scheduler lasts this long.
+_TIME_SLICES_NS = 50 * NS_PER_MS
 _HOPELESS_NS = NS_PER_S
 _BUSY_CORES = 0.9
 _AIMED_CORES = 0.5
@@ -94,21 +95,20 @@ def _lag(stage: Stage, worker: int, figures: WorkerFigures) -> _Trouble | None:
     del began_ns
     lag_ns = elapsed(rows.intended_ns, rows.sent_ns, ended & own)
     late = int(np.count_nonzero(lag_ns > limit_ns))
-    late_share = late / len(lag_ns)
-    persistent = late >= _FEWEST_LATE and (
-        late_share > 0.5
-        or late_share - _SURE_ERRORS * share_error(lag_ns, limit_ns, _LATE_SHARE) > _LATE_SHARE
-    )
-    frozen = lag_p99_ns > _FROZEN_NS
-    if not (persistent or frozen or (late >= 5 and added_ns > limit_ns)):
+    if added_ns <= limit_ns or (late < 5 and lag_p99_ns < _FROZEN_NS):
         return None
     what = (
         f"sent {late:,} of {len(lag_ns):,} requests more than {wording.duration(limit_ns)} late "
-        f"(p99 {wording.duration(lag_p99_ns)})"
+        f"(p99 {wording.duration(lag_p99_ns)}), which adds {wording.duration(added_ns)} to the "
+        "p99 latency"
     )
-    if added_ns > limit_ns:
-        what += f", which adds {wording.duration(added_ns)} to the p99 latency"
-    return _Trouble(what, (persistent or frozen) and added_ns > limit_ns, worker)
+    late_share = late / len(lag_ns)
+    if lag_p99_ns >= _FROZEN_NS or late < _FEWEST_LATE:
+        return _Trouble(what, lag_p99_ns >= _FROZEN_NS, worker)
+    # A process with CPU to spare that shares its core waits out other programs' time slices.
+    only_sharing = lag_p99_ns < _TIME_SLICES_NS and (figures.cpu_cores or 0) < _AIMED_CORES
+    persists = late_share - _SURE_ERRORS * share_error(lag_ns, limit_ns, _LATE_SHARE) > _LATE_SHARE
+    return _Trouble(what, late_share > 0.5 or (persists and not only_sharing), worker)
 
 
 def _busy(stage: Stage, watch: WorkerWatch) -> _Trouble | None:

@@ -158,7 +158,9 @@ def _batching_unused(stage: Stage, entry: StageCounters, whole: ServerCounters) 
     if waiting < _BUSY_QUEUE or room < 2:
         return None
     shapes = _row_shapes(stage, entry.model)
-    possible = min(room, max(waiting, 2))
+    # The requests in the server divide into a batch on each instance, and one that is forming.
+    instances = _instances(config)
+    possible = min(room, max((waiting + together * instances) / (instances + 1), 1.5))
     ran = f"ran {requests:,} requests in {counters.execution_count:,} executions"
     message = (
         f"{stage.server_name(entry.target, entry.model)} {ran}, although "
@@ -167,15 +169,15 @@ def _batching_unused(stage: Stage, entry: StageCounters, whole: ServerCounters) 
     if config.get("dynamic_batching") is None and together < _UNBATCHED:
         message += " It has no dynamic batcher."
         fix = "Add `dynamic_batching {}` to its config.pbtxt."
-    elif len(shapes) > 1 and (together < _UNBATCHED or possible > 1.25 * together):
+    elif len(shapes) > 1 and (together < _UNBATCHED or possible > 1.2 * together):
         alike = sum(weight**2 for weight in shapes) / sum(shapes) ** 2
         message += (
             f" A batch ends at the first request of another shape, and with {len(shapes)} shapes "
-            f"in the mix only {wording.share(alike)} of neighbours match. With one shape, about "
-            f"{possible:.1f} requests could share an execution instead of {together:.1f}."
+            f"in the mix only {wording.share(alike)} of neighbours match. With one shape, as many "
+            f"in flight would give about {possible:.1f} requests an execution, not {together:.1f}."
         )
         fix = "Pad or resize inputs to fewer shapes, or use allow_ragged_batch if the model can."
-    elif together < _UNBATCHED and waiting > 2 * _instances(config):
+    elif together < _UNBATCHED and waiting > 2 * instances:
         fix = (
             "Check that preferred_batch_size is above a request's own size, and give the batcher "
             "a max_queue_delay_microseconds."

@@ -141,7 +141,10 @@ def explanation(stage: Stage, summary: StageSummary) -> str | None:
     elif parts[unsent] < latency_ms / 2:
         return None
     notable = sorted((p for p in parts.items() if p[1] >= 0.1 * latency_ms), key=lambda p: -p[1])
-    shares = [f"{wording.share(min(ms / latency_ms, 1))} {where}" for where, ms in notable]
+    shares = [
+        f"{wording.share(ms / latency_ms) if ms < 0.99 * latency_ms else 'nearly all'} {where}"
+        for where, ms in notable
+    ]
     sentence = f"The mean request took {wording.milliseconds(latency_ms)}: {wording.listed(shares)}"
     uses = [gpu.utilization for gpu in summary.gpus if gpu.utilization is not None]
     if uses and not stage.on_cpu:

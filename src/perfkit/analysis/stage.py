@@ -34,7 +34,7 @@ class Stage:
 
     @property
     def open_loop(self) -> bool:
-        return self.facts.rate is not None
+        return self.facts.rate is not None or self.facts.rate_shape is not None
 
     @property
     def steady(self) -> bool:

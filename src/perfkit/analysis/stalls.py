@@ -41,7 +41,7 @@ def stall_findings(stage: Stage) -> list[Finding]:
         f"{stage.server_name(worst.target, worst.model)} answered nothing for "
         f"{wording.duration(worst.span.duration_ns)}, {worst.span.start_ns / NS_PER_S:.1f} s into "
         f"the run, with {counted(worst.waiting, 'request')} waiting, and then went on. "
-        f"It usually answers in about {wording.duration(worst.usual_ns)}."
+        f"An answer usually comes within about {wording.duration(worst.usual_ns)}."
     )
     if len(pauses) > 1:
         at_least = "at least " if len(found) >= _PAUSES_EXAMINED else ""
@@ -86,12 +86,7 @@ def _pauses(stage: Stage, target: int, model: str, lane: Array) -> list[_Pause]:
     ]
     if not silences:
         return []
-    # The lower quartile, since in an open loop one pause can delay most of the requests.
-    usual_ns = {
-        code: percentile(rows.wire_ns(which), 0.25)
-        for code in range(len(stage.records.request_names))
-        if (which := answered & (rows.request == code)).any()
-    }
+    usual_ns = _usual_waits_ns(stage, answered)
     best_ns = _best_times_ns(stage)
     pauses = []
     for silence in sorted(silences, key=lambda each: -each.duration_ns)[:_PAUSES_EXAMINED]:
@@ -102,6 +97,31 @@ def _pauses(stage: Stage, target: int, model: str, lane: Array) -> list[_Pause]:
         if silence.duration_ns > _TIMES_USUAL * usual and not always_slow:
             pauses.append(_Pause(silence, int(waiting.sum()), usual, target, model))
     return pauses
+
+
+def _usual_waits_ns(stage: Stage, answered: Array) -> dict[int, float]:
+    """By request, how long the server is usually silent while it works on one.
+
+    That is its wire time, unless a queue makes up most of it. Both measures are lower quartiles,
+    since pauses can take up much of a stage.
+    """
+    rows = stage.rows
+    gaps_ns = np.sort(np.diff(np.sort(rows.done_ns[answered])))
+    gap_ns = float(gaps_ns[np.searchsorted(np.cumsum(gaps_ns), gaps_ns.sum() // 4)])
+    del gaps_ns
+    usual_ns = {}
+    for code in range(len(stage.records.request_names)):
+        if len(wire_ns := rows.wire_ns(answered & (rows.request == code))):
+            fastest_ns = float(wire_ns.min())
+            if len(alone_ns := _alone_ns(stage, code)):
+                fastest_ns = min(fastest_ns, percentile(alone_ns, 0.5))
+            usual_ns[code] = min(percentile(wire_ns, 0.25), max(gap_ns, 2 * fastest_ns))
+    return usual_ns
+
+
+def _alone_ns(stage: Stage, request: int) -> Array:
+    alone = stage.records.alone
+    return alone.wire_ns(alone.answered & (alone.request == request))
 
 
 def _silences(rows: Rows, answered: Array, shortest_ns: int) -> list[Span]:

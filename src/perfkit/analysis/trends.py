@@ -82,7 +82,7 @@ def _climb_into_timeouts(stage: Stage, rows: Rows, lane: Array, measured: Array)
     before = lane & rows.answered
     before[int(gave_up.argmax()) :] = False
     climb = _climb(stage, rows, before, to_the_end=True)
-    lost = counted(int((gave_up & measured).sum()), "request")
+    lost = counted(int((gave_up & measured).sum()), "measured request")
     return climb and f"{climb}, and then {lost} timed out or were dropped"
 
 

@@ -17,11 +17,12 @@ WRONG_ANSWERS = ("crosstalk", "wrong-values", "byte-size", "output-mismatch")
 _CERTAIN = (*WRONG_ANSWERS, "batcher-merged-shapes", "batch-too-large")
 # These leave no evidence against the server, so any other error says more.
 _NO_RESULT = ("nothing-measured", "threshold-unchecked")
+_BREAKDOWNS = ("worker-lost", "write-failed", "run-broken")
 _UNEXPLAINED = {
     Outcome.WRONG: ("wrong-values", "got a wrong answer"),
     Outcome.ERROR: ("request-errors", "failed"),
     Outcome.TIMEOUT: ("hang", "got no answer in time"),
-    Outcome.DROPPED: ("request-errors", "waited a whole timeout to be sent, in vain"),
+    Outcome.DROPPED: ("request-errors", "waited behind `max_in_flight` until the timeout"),
 }
 
 
@@ -40,10 +41,12 @@ def failure_findings(
     findings = [replace(finding, severity=severity) for finding in facts.failures]
     errors = {finding.kind for finding in facts.findings if finding.severity == "error"}
     explained = errors | {finding.kind for finding in findings}
+    if "server-lost" in errors:  # It counts the requests whose connections broke.
+        explained.add("request-errors")
     for (outcome, kind), count in records.failure_kinds.items():
         usual_kind, what = _UNEXPLAINED[outcome]
         wrong = outcome == Outcome.WRONG
-        if kind not in (errors if wrong else explained):
+        if outcome == Outcome.DROPPED or kind not in (errors if wrong else explained):
             findings.append(
                 Finding(
                     kind=kind if kind and outcome != Outcome.DROPPED else usual_kind,
@@ -123,8 +126,8 @@ def decide(facts: RunFacts, records: Records, findings: Sequence[Finding]) -> tu
     if certain:
         return "fail", _headline(certain)
     if facts.state == "broken" or any(worker.lost for worker in facts.workers):
-        own = [f for f in facts.findings if f.severity == "error" and f.kind != "server-lost"]
-        return "invalid", _headline(own[-1]) if own else "perfkit could not finish the run."
+        own = [finding for finding in findings if finding.kind in _BREAKDOWNS]
+        return "invalid", _headline(own[0]) if own else "perfkit could not finish the run."
     if lost := first("server-lost"):
         return "fail", _headline(lost)
     if bound := first("client-bound"):

@@ -1,0 +1,97 @@
+"""The findings that rest on Triton's behaviour and statistics, against the real thing."""
+
+from pathlib import Path
+
+import pytest
+
+import perfkit
+from perfkit.analysis.summary import Summary
+from testbed import triton
+from testbed.peers import triton_command
+from testbed.runs import finding, kinds
+
+pytestmark = pytest.mark.interop
+
+TENSORS = """
+max_batch_size: 8
+input [{name: "x", data_type: TYPE_FP32, dims: [16]}]
+output [{name: "y", data_type: TYPE_FP32, dims: [16]}]
+"""
+SOURCE = """
+import time
+import triton_python_backend_utils as pb
+
+class TritonPythonModel:
+    calls = 0
+
+    def execute(self, requests):
+        self.calls += 1
+        time.sleep(SECONDS)
+        arrays = [pb.get_input_tensor_by_name(each, "x").as_numpy() for each in requests]
+        return [pb.InferenceResponse([pb.Tensor("y", each * 2)]) for each in arrays]
+"""
+ENSEMBLE = """
+platform: "ensemble"
+ensemble_scheduling { step [{
+  model_name: "slow", model_version: -1
+  input_map {key: "x", value: "x"} output_map {key: "y", value: "y"}
+}]}
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    repository = tmp_path_factory.mktemp("triton") / "models"
+    models = {
+        "slow": ("", "0.02"),
+        "stalling": ("", "1 if self.calls == 70 else 0"),
+        "cached": ("response_cache {enable: true}", "0.005"),
+    }
+    for name, (config, seconds) in models.items():
+        triton.write_model(repository, name, TENSORS + config, SOURCE.replace("SECONDS", seconds))
+    triton.write_model(repository, "pipeline", TENSORS + ENSEMBLE)
+    caches = Path(triton_command(1)[0][0]).parents[1] / "caches"
+    options = f"--cache-directory={caches}", "--cache-config=local,size=1048576"
+    with triton.serve(repository, *options) as running:
+        yield running
+
+
+@pytest.fixture
+def run(server, tmp_path):
+    def run(model, load):
+        metrics = f"http://{server.address('metrics')}/metrics"
+        (tmp_path / "scenario.yaml").write_text(
+            f"target: {{url: '{server.url('grpc')}', metrics: '{metrics}'}}\n"
+            f"model: {model}\nload: {{{load}}}\npool: {{size: 8}}\n"
+        )
+        perfkit.run(tmp_path / "scenario.yaml", out=tmp_path / "run")
+        return Summary.model_validate_json((tmp_path / "run" / "summary.json").read_text())
+
+    return run
+
+
+def test_one_pause_shows_in_p99_and_is_a_stall(run):
+    summary = run("stalling", "rate: 100, duration: 2s, warmup: 0.2s")
+    assert summary.stages[0].latency_ms.p99 > 800
+    assert "stall" in kinds(summary)
+    assert not {"overload", "count-mismatch", "batching-unused"} & set(kinds(summary))
+
+
+def test_four_times_what_the_model_serves_is_overload(run):
+    summary = run("slow", "rate: 200, count: 120")
+    assert finding(summary, "overload").evidence["answered_per_s"] <= 50
+    assert "dynamic_batching" in finding(summary, "batching-unused").fix
+    assert "count-mismatch" not in kinds(summary)
+
+
+def test_an_ensemble_reconciles_and_shows_the_queue_of_its_step(run):
+    summary = run("pipeline", "concurrency: 4, count: 30")
+    assert "count-mismatch" not in kinds(summary)
+    split = summary.stages[0].time_split
+    assert split.queue_ms > split.compute_ms >= 20
+
+
+def test_a_response_cache_is_noticed_and_its_hits_are_counted(run):
+    summary = run("cached", "concurrency: 2, count: 200")
+    assert finding(summary, "cache-hits").count == 200
+    assert "count-mismatch" not in kinds(summary)
