@@ -60,15 +60,11 @@ class Dispatch:
             "sequence_ids": sequence_ids,
             "workers": len(self.crew),
         }
-        own = [
-            (
-                shared
-                | {"worker": index, "origin_ns": self._origin_ns + link.facts.clock_offset_ns},
-                [],
-            )
-            for index, link in enumerate(self.crew.links)
-        ]
-        self._ask("open", dict(enumerate(own)))
+        own: dict[int, orders.Order] = {}
+        for worker, link in enumerate(self.crew.links):
+            origin_ns = self._origin_ns + link.facts.clock_offset_ns
+            own[worker] = (shared | {"worker": worker, "origin_ns": origin_ns}, [])
+        self._ask("open", own)
 
     def hand_out(self, pool: Pool, output_row_bytes: int, to_first: bool) -> None:
         """The first worker gets every payload, to send alone; the others only their own."""

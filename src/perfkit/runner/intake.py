@@ -1,7 +1,7 @@
 """Takes in the workers' records: checks the replies that differed, and notes every failure."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -93,9 +93,10 @@ class Intake:
             self._inherit(judged, np.flatnonzero(status == Status.MATCHED))
         for index in self._not_cleared(records, np.flatnonzero(status == Status.DIFFERED)):
             self._check(judged, index, records.reply(index))
-        for index in np.flatnonzero((status == Status.FAILED) | (status == Status.TIMED_OUT)):
+        is_unanswered = (status == Status.FAILED) | (status == Status.TIMED_OUT)
+        for index in np.flatnonzero(is_unanswered).tolist():
             failure = records.failure(index) if status[index] == Status.FAILED else TIMED_OUT
-            self._note_failure(judged, int(index), failure)
+            self._note_failure(judged, index, failure)
         self._attribute(rows)
         return judged
 
@@ -141,7 +142,7 @@ class Intake:
         row = judged.rows[indices[0]]
         payload, target = self._payload(row["payload"]), int(row["target"])
         if problem.variant in ("malformed", "id"):  # These quote the server.
-            problem = Problem(**vars(problem) | {"text": self._scrub(problem.text)})
+            problem = replace(problem, text=self._scrub(problem.text))
         sent, model = self._sent(row), payload.model.name
         case = self.ledger.add(problem, sent, model, target, _is_alone(row), len(indices))
         if not problem.is_error:

@@ -146,13 +146,13 @@ class Job:
             self._break_off(error)
         return self.facts.stages[-1] if len(self.facts.stages) > stages_before else None
 
-    def finish(self) -> FinishedRun:
-        """Seals the folder and writes the reports."""
+    def finish(self, reports: bool = True) -> FinishedRun:
+        """Seals the folder. A job whose folder is thrown away can do without `reports`."""
         if not self._recording.has_begun:
             raise KeyboardInterrupt  # Nothing else ends a job before its first baseline.
         self._progress(Update("Writing the report"))
         self._recording.diagnoses = list(self._vigil.diagnoses.values())
-        return self._recording.close(self._interrupts.requested)
+        return self._recording.close(self._interrupts.requested, reports)
 
     def _stage_pool(self, stage: Stage) -> None:
         scenario, dispatch = self.scenario, self._dispatch

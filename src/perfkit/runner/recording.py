@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from perfkit.analysis.summarize import summarize
 from perfkit.analysis.summary import Summary
 from perfkit.findings import Finding
 from perfkit.load.records import Records
@@ -103,10 +104,7 @@ class Recording:
         self.facts.state = "broken"
         self.note(Finding(kind=kind, severity="warning", message=message, fix=fix))
 
-    def close(self, was_interrupted: bool) -> FinishedRun:
-        from perfkit.analysis.summarize import summarize
-        from perfkit.report.files import write_reports
-
+    def close(self, was_interrupted: bool, reports: bool) -> FinishedRun:
         assert self._writer
         if self.facts.state == "running":
             self.facts.state = "interrupted" if was_interrupted else "finished"
@@ -114,11 +112,14 @@ class Recording:
         folder = RunFolder(self._writer.path, self.facts)
         try:
             self._writer.close(self.acquitted_payloads)
-            return FinishedRun(folder, write_reports(folder))
+            if reports:
+                from perfkit.report.files import write_reports  # Loads matplotlib.
+
+                return FinishedRun(folder, write_reports(folder))
         except OSError as error:
             self._cannot_write(error)
             self.save_facts()
-            return FinishedRun(folder, summarize(folder))
+        return FinishedRun(folder, summarize(folder))
 
     def _gather_findings(self) -> None:
         facts, intake = self.facts, self.intake

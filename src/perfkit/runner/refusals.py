@@ -151,7 +151,9 @@ def _refusal_finding(cause: Refusal, targets: list[str]) -> Finding:
         kind=REQUEST_ERRORS,
         severity="error",
         cause=known.cause if known else None,
-        message=" ".join(filter(None, (opening, known and known.message, cause.alone_remark))),
+        message=" ".join(
+            filter(None, (opening, known.message if known else "", cause.alone_remark))
+        ),
         fix=known.fix if known else fallback,
         count=cause.count,
         evidence=_evidence(cause, targets),
@@ -162,8 +164,8 @@ def _collision_finding(cause: Refusal, targets: list[str]) -> Finding:
     assert cause.known
     names = " with ".join(dict.fromkeys(cause.collisions[0]))
     opening = (
-        f"{counted(cause.count, 'request')} to {cause.place(targets)} failed because the server "
-        f"batched unequal shapes, such as {names}."
+        f"{counted(cause.count, 'request')} to {cause.place(targets)} failed when requests "
+        f"collided in one batch, such as {names}."
     )
     own = {"shapes": cause.known.evidence["shapes"], "colliding_requests": cause.collisions}
     return replace(

@@ -118,13 +118,13 @@ def require_alike(scenario: Scenario, servers: Sequence[Server]) -> None:
                 first.models[key].outputs,
             ):
                 raise InputError(
-                    f"{where(scenario, 'target')}: model {model.name!r} has other inputs or outputs "
+                    f"{where(scenario, 'target')}: model {model.name!r} has other tensors "
                     f"on {server.facts.url} than on {first.facts.url}. Test them in separate runs."
                 )
     outputs = [name for model in first.models.values() for name in model.outputs]
     if outputs and (unknown := [name for name in scenario.checks.outputs if name not in outputs]):
         raise InputError(
-            f"{where(scenario, 'checks', 'outputs', unknown[0])}: no model of the scenario has that "
+            f"{where(scenario, 'checks', 'outputs', unknown[0])}: no model here has that "
             f"output. {suggest(unknown[0], outputs, 'outputs')}"
         )
 
@@ -218,7 +218,7 @@ def _what_is_missing(
     facts: TargetFacts, endpoint: Endpoint, models: Iterable[ModelSpec]
 ) -> Iterable[str]:
     if any(model.config is None for model in models):
-        yield "No model configuration, so batch sizes and the rows of a reply were not checked by it."
+        yield "No model configuration, so batch sizes and the number of rows were not checked."
     if "statistics" not in facts.extensions:
         yield "No statistics, so there are no queue or compute times and no counts to reconcile."
     if not endpoint.is_grpc and "binary_tensor_data" not in facts.extensions:

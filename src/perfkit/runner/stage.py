@@ -174,7 +174,7 @@ class StageRun:
         if not self._aborted_ns:
             dispatch.vigil.settle(dispatch.now_ns())
         if self._aborted_ns or dispatch.must_stop:
-            return  # Its counts could not be reconciled, and a stopped server would keep us waiting.
+            return  # Its counts cannot be reconciled, and a stopped server would keep us waiting.
         has_backlog = bool(self._outcomes[Outcome.TIMEOUT])
         most_s = max(2 * dispatch.timeout_ns / NS_PER_S, 10) if has_backlog else 1
         after = self._counters.read_settled(has_backlog, most_s)

@@ -72,7 +72,7 @@ def require_sendable(scenario: Scenario, pool: Pool, options: WireOptions) -> No
                 list(map(bytes.decode, tensor.to_array().flat))
             except UnicodeDecodeError:
                 raise InputError(
-                    f"{where(scenario, 'transport')}: input {tensor.name!r} holds bytes that are not "
+                    f"{where(scenario, 'transport')}: input {tensor.name!r} is not "
                     "text, which JSON tensors cannot carry. Use gRPC or binary tensors."
                 ) from None
 

@@ -208,7 +208,7 @@ def _put(keys: dict[str, Any], dotted: str, value: Any) -> KeyPath:
     path: KeyPath = ()
     for step in parents:
         key = _key_to_set(node, step, dotted)
-        child = node[key] if isinstance(node, list) else node.get(key)
+        child = node[int(key)] if isinstance(node, list) else node.get(key)
         if not isinstance(child, dict | list):
             short_key = _KEY_OF_SHORT_FORM.get(step)
             node[key] = {short_key: child} if short_key and child is not None else {}

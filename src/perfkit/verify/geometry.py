@@ -50,7 +50,8 @@ class Geometry:
                     _spreads(self._sketches[size]) if len(alike) > 1 else [_alone(alike[0], rows)]
                 )
                 for row, spread in zip(alike, spreads, strict=True):
-                    self.around[row.key] = Surroundings(*magnitudes[row.key], *spread)
+                    norm, peak = magnitudes[row.key]
+                    self.around[row.key] = Surroundings(norm, peak, *spread)
 
     def nearest_two(self, numbers: Array) -> list[tuple[float, Row]]:
         """The rows of that size that lie nearest, with their exact distances."""
@@ -76,7 +77,7 @@ def _sketch(numbers: Array) -> Array:
 
 @lru_cache(maxsize=4)
 def _signs(size: int) -> Array:
-    return np.random.default_rng(0).integers(0, 2, size, np.int8) * 2 - 1
+    return np.random.default_rng(0).choice(np.array([-1, 1], np.int8), size)
 
 
 def _spreads(sketches: Array) -> list[tuple[float, float, float, int]]:

@@ -14,7 +14,7 @@ from perfkit.verify.problems import (
     WRONG_VALUES,
     Problem,
 )
-from perfkit.verify.values import spell_percent
+from perfkit.verify.values import FP16_NOISE_SHARE, spell_percent
 
 CASES_KEPT = 3
 
@@ -181,13 +181,19 @@ def _fix(problem: Problem) -> str:
 
 
 def _noise_finding(model: str, output: str, count: int, share: float) -> Finding:
+    remark = "Kernels round differently at different batch sizes, so that much is normal."
+    if share > FP16_NOISE_SHARE:
+        remark = (
+            "That is more than FP16 rounding usually explains, though too little beside the "
+            "differences between inputs to be surely wrong."
+        )
     return Finding(
         kind=VALUE_DRIFT,
         severity="warning",
         message=(
-            f"Output {output!r} of model {model!r} differed slightly from the right answer in "
+            f"Output {output!r} of model {model!r} differed from the right answer in "
             f"{counted(count, 'response')}, by at most {spell_percent(share)} of a row's norm. "
-            "Kernels round differently at different batch sizes, so small differences are normal."
+            + remark
         ),
         fix="To set your own limit, give `checks.rtol` and `checks.atol`, or `checks.exact: true`.",
         count=count,

@@ -178,10 +178,11 @@ class _Floats:
         span = self._span
         values = replies[:, span.start : span.stop].view(DTYPES[span.datatype])
         # The copy aligns the floats, which lie at any offset in a reply.
-        gaps = values.astype(self._working_type).reshape(len(replies), span.rows, -1)
+        gaps: Array = values.astype(self._working_type).reshape(len(replies), span.rows, -1)
         rights = self._rights[places[0], None] if len(places) == 1 else self._rights[places]
         if self.check.settings.has_tolerance:
-            return self.check.is_close(gaps, rights).all(axis=(1, 2)), np.zeros(len(replies))
+            is_close = self.check.is_close(gaps, rights).all(axis=(1, 2))
+            return np.asarray(is_close), np.zeros(len(replies))
         gaps -= rights
         distances = np.sqrt(np.einsum("ijk,ijk->ij", gaps, gaps))
         is_near = (distances <= self._limits[places]).all(axis=1)

@@ -31,7 +31,7 @@ _NEIGHBOUR_FEWEST_ELEMENTS = 8
 # Where outputs lie on a line, as a saturated softmax's do, small noise lands on a neighbour.
 _NEIGHBOUR_LEAST_MOVE = 0.2
 _STEADY_SHARE_OF_SPREAD = 0.15
-_FP16_NOISE_SHARE = 0.05  # Of the norm. The limit where the spread tells nothing, or need not.
+FP16_NOISE_SHARE = 0.05  # Of the norm. The limit where the spread tells nothing, or need not.
 _ALIKE_SHARE = 0.01
 _CONSTANT_SHARE = 1e-6
 _FEWEST_PEERS = 4
@@ -106,7 +106,7 @@ class ValueCheck:
         """The distance past which a row of floats is wrong."""
         around = self._geometry.around[right_row.key]
         limit = max(_WRONG_SHARE_OF_SPREAD * around.spread, 0.05 * around.mean_spread)
-        noise = _FP16_NOISE_SHARE * max(around.norm, self._typical_norm)
+        noise = FP16_NOISE_SHARE * max(around.norm, self._typical_norm)
         if around.spread < _ALIKE_SHARE * around.norm or around.peers < _FEWEST_PEERS:
             limit = max(limit, noise)
         if source != "baseline":

@@ -29,7 +29,7 @@ class ControlError(Exception):
 
 
 class ControlPlane:
-    """Each call makes a connection of its own, so threads may share this. All raise ControlError."""
+    """Each call has a connection of its own, so threads may share this. All raise ControlError."""
 
     def __init__(self, endpoint: Endpoint, timeout_s: float = 5, grpcio: bool = False) -> None:
         self.endpoint = endpoint

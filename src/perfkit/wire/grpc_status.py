@@ -46,7 +46,7 @@ class HeaderReader:
             fields = self._decoder.decode(block, raw=True)
         except hpack.HPACKError as error:
             raise ProtocolViolation(f"a header block cannot be decoded: {error}") from None
-        headers = _meaning({bytes(name): bytes(value) for name, value in fields})  # type: ignore[arg-type]
+        headers = _meaning({bytes(name): bytes(value) for name, value in fields})
         if self._table() != table_before or len(self.known) >= _MOST_REMEMBERED:
             self.known.clear()
         elif len(block) <= _LONGEST_REMEMBERED_BYTES:

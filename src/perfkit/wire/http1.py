@@ -33,7 +33,7 @@ class Http1Channel:
         self._status = 0  # Set once a reply is complete.
         self._keep_alive = True
         self.on_body = self._chunks.append  # The parser calls this without entering Python.
-        self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+        self._parser = httptools.HttpResponseParser(self)
 
     def open(self) -> None:
         self._link.on_room()

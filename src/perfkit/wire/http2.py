@@ -297,7 +297,7 @@ class Http2Channel:
             self._end(Failure(CONNECTION, f"the server ended the connection ({reason})"))
 
     def _send_what_fits(self, pieces: list[bytes | memoryview]) -> None:
-        """Sends `pieces`, then as much of the waiting bodies, oldest first, as the windows allow."""
+        """Sends `pieces`, then what the windows allow of the waiting bodies, oldest first."""
         finished = []
         for stream_id, stream in self._sending.items():
             unsent = stream.unsent
@@ -335,7 +335,7 @@ class Http2Channel:
     def _forget(self, stream_id: int, cancel: bool = False) -> _Stream:
         stream = self._streams.pop(stream_id)
         # The server may answer before the whole request is sent; our half must still be closed.
-        if (self._sending and self._sending.pop(stream_id, None)) or cancel:
+        if self._sending.pop(stream_id, None) or cancel:
             self._send_word(h2.RST_STREAM, stream_id, h2.CANCEL)
         if self._full:
             self._note_room()

@@ -3,7 +3,6 @@
 import math
 from statistics import NormalDist
 
-import ml_dtypes
 import numpy as np
 
 from perfkit.scenario.requests import Dim, Input
@@ -22,7 +21,9 @@ def limits_of(datatype: str) -> tuple[float, float]:
     if datatype == "BOOL":
         return 0, 1
     if datatype in FLOAT_TYPES:
-        largest = float(ml_dtypes.finfo(DTYPES[datatype]).max)
+        largest = float(
+            np.nextafter(np.array(np.inf, DTYPES[datatype]), np.zeros((), DTYPES[datatype]))
+        )
         return -largest, largest
     return np.iinfo(DTYPES[datatype]).min, np.iinfo(DTYPES[datatype]).max
 
@@ -44,7 +45,7 @@ def draw_values(
     low, high = spec.range or ((0, 255) if datatype == "UINT8" else (0, 1))
     top = high if is_float else high + 1
     exact_enough = np.float32 if dtype.itemsize == 1 else np.float64
-    shares = np.asarray(random.random(shape, exact_enough))
+    shares: Array = np.asarray(random.random(shape, exact_enough))
     if spec.distribution == "log_uniform":
         values = low * (top / low) ** shares
     else:

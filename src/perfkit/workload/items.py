@@ -172,10 +172,10 @@ def _array_header(file: IO[bytes]) -> tuple[Shape, bool, np.dtype[Any]]:
 def _matching_files(place: Path, pattern_in_folder: str) -> list[Path]:
     if place.is_dir():
         found = list(place.rglob(pattern_in_folder))
+    elif place.exists():
+        found = [place]
     else:
-        found = (
-            [place] if place.exists() else list(map(Path, glob.glob(str(place), recursive=True)))
-        )
+        found = list(Path(place.anchor).glob(str(place.relative_to(place.anchor))))
     files = [
         path
         for path in found

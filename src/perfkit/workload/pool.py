@@ -1,4 +1,4 @@
-"""The payloads of a stage: enough that requests in flight together differ, within a memory bound."""
+"""The payloads of a stage: enough that those in flight together differ, within a memory bound."""
 
 import itertools
 import math

@@ -52,7 +52,7 @@ class _SystemRegion:
         try:
             control.register_system_memory(name, f"/{name}", size_bytes)
         finally:
-            # Both sides have it mapped by now. With its name gone, not even a kill leaves it behind.
+            # Both sides have it mapped. With its name gone, not even a kill leaves it behind.
             self._memory.unlink()
 
     def write(self, offset: int, data: bytes) -> None:
