@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from tritonclient.utils import shared_memory
 
-from perfkit.doctor.log_requests import logged_requests
+from perfkit.doctor.log_requests import LoggedInput, logged_requests
 from testbed import fake_nvml, reference
-from testbed.server_clients import PROTOCOLS, Client, floats, metric, plain_http, refusal, wait_for
+from testbed.server_clients import floats, metric, plain_http, refusal, wait_for
 from testbed.server_models import PROBE, ensemble_config, held, probe_config, step, tensor
 from testbed.triton import write_model
 
@@ -35,18 +35,6 @@ def server(repository):
     limits = "--max-request-mb=2", "--max-queue-mb=3"
     with reference.serve("--model-repository", repository, "--log-verbose", *limits) as running:
         yield running
-
-
-@pytest.fixture(params=PROTOCOLS)
-def client(request, server):
-    with Client(server, request.param) as connected:
-        yield connected
-
-
-@pytest.fixture
-def grpc(server):
-    with Client(server, "grpc") as connected:
-        yield connected
 
 
 def test_a_request_over_the_size_limit_is_refused(client):
@@ -164,7 +152,7 @@ def test_the_verbose_log_has_tritons_wording_and_quotes_a_clients_text(server, g
 def test_perfkit_reads_the_verbose_log(server, grpc):
     grpc.infer("m", {"x": floats(5, 11)})
     last = list(logged_requests(server.log))[-1]
-    assert (last.model, [tuple(each) for each in last.inputs]) == ("m", [("x", "FP32", (5, 11))])
+    assert (last.model, last.inputs) == ("m", (LoggedInput("x", "FP32", (5, 11)),))
 
 
 def test_metric_tags_become_labels(server):

@@ -7,7 +7,6 @@ meant to differ are in test_differences.py.
 import pytest
 
 from testbed import reference, triton
-from testbed.server_clients import PROTOCOLS, Client
 from testbed.server_models import LOADED_AT_START, write_repository
 
 
@@ -26,15 +25,3 @@ def server(request, tmp_path_factory):
     with serving as running:
         running.kind = request.param
         yield running
-
-
-@pytest.fixture(params=PROTOCOLS)
-def client(request, server):
-    with Client(server, request.param) as connected:
-        yield connected
-
-
-@pytest.fixture
-def grpc(server):
-    with Client(server, "grpc") as connected:
-        yield connected

@@ -8,7 +8,7 @@ import pytest
 from perfkit_server.tensors import NUMPY_TYPES
 from testbed import reference
 from testbed.peers import perf_analyzer_command
-from testbed.server_clients import PROTOCOLS, Client, floats
+from testbed.server_clients import floats
 
 IMAGES = np.random.default_rng(0).integers(10, 200, (4, 256, 384, 3), np.uint8)
 
@@ -17,12 +17,6 @@ IMAGES = np.random.default_rng(0).integers(10, 200, (4, 256, 384, 3), np.uint8)
 def server():
     with reference.serve() as running:
         yield running
-
-
-@pytest.fixture
-def client(server):
-    with Client(server, "grpc") as connected:
-        yield connected
 
 
 def scores(client, images, model="image_classifier"):
@@ -49,15 +43,13 @@ def test_the_embedder_depends_on_order_and_ignores_masked_tokens(client):
     assert distance(first, reordered) > 0.3 and distance(first, masked) < 0.01
 
 
-@pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_every_type_comes_back(server, protocol):
+def test_every_type_comes_back(client):
     arrays = {name: floats(2, 8).astype(dtype) for name, dtype in NUMPY_TYPES.items()}
     arrays["BYTES"] = np.array([[b"\xff" * size for size in range(8)]] * 2, object)
     assert arrays["BF16"].dtype == ml_dtypes.bfloat16
-    with Client(server, protocol) as client:
-        result = client.infer("every_type", {f"in_{k.lower()}": v for k, v in arrays.items()})
-        for name, array in arrays.items():
-            assert result.as_numpy(f"out_{name.lower()}").tolist() == array.tolist()
+    result = client.infer("every_type", {f"in_{k.lower()}": v for k, v in arrays.items()})
+    for name, array in arrays.items():
+        assert result.as_numpy(f"out_{name.lower()}").tolist() == array.tolist()
 
 
 def test_running_sum_keeps_sequences_apart(client):
@@ -71,8 +63,8 @@ def test_running_sum_keeps_sequences_apart(client):
     assert [add(1, 2, sequence_end=True), add("b", 20, sequence_end=True)] == [3, 30]
 
 
-def test_token_stream_gives_a_token_for_each_element(client):
-    with client.stream() as (send, receive):
+def test_token_stream_gives_a_token_for_each_element(grpc):
+    with grpc.stream() as (send, receive):
         for prompt in ([1, 2, 3], [1, 2, 3], [3, 2, 1]):
             send("token_stream", {"prompt": np.array(prompt, np.int32)})
         tokens = np.array([receive()[0].as_numpy("token") for _ in range(9)]).reshape(3, 3)
