@@ -1,6 +1,6 @@
 """These tests run from the source tree with whatever is installed, so each says what it lacks.
 
-Modules here import only pytest and the standard library at the top, and the rest after `needs`.
+An import at the top of a module skips all of its tests; one after `needs` skips only that test.
 """
 
 import importlib.util
@@ -22,6 +22,22 @@ def _is_installed(module):
         return importlib.util.find_spec(module) is not None
     except ModuleNotFoundError:
         return False
+
+
+class _SkippingModule(pytest.Module):
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            cause = error.__cause__
+            is_missing = isinstance(cause, ModuleNotFoundError) and cause.name
+            if is_missing and not cause.name.startswith(("perfkit", "testbed")):
+                pytest.skip(f"{self.name}: not installed: {cause.name}", allow_module_level=True)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return _SkippingModule.from_parent(parent, path=module_path)
 
 
 def pytest_configure(config):
