@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 from perfkit.findings import Finding
-from perfkit.store.facts import ModelFacts, ThresholdFacts, WorkerWatch
+from perfkit.store.facts import (
+    ModelFacts,
+    ServerCounters,
+    StageCounters,
+    Tally,
+    ThresholdFacts,
+    WorkerWatch,
+)
 from perfkit.store.schema import Outcome
 from testbed.runs import MODEL, MS, Rows, S, Stage, finding, in_turn, kinds, queued, schedule
 
@@ -118,6 +125,19 @@ def test_overload_that_ends_in_timeouts_is_told_from_a_hang(summary_of):
     time_out(hung.rows, S)
     assert "timed out" in finding(summary_of(overloaded), "overload").message
     assert kinds(summary_of(hung)) == ["hang"]
+
+
+def test_when_nearly_all_time_out_the_statistics_tell_overload(summary_of):
+    def run(executions):
+        stage = served(200, 1)
+        stage.rows.done[1:-1] += 9 * S
+        time_out(stage.rows, S)
+        stats = {"queue": Tally(count=executions, ns=executions * S)}
+        window = ServerCounters(execution_count=executions, stats=stats)
+        stage.facts = {"counters": [StageCounters(target=0, model=MODEL, window=window)]}
+        return kinds(summary_of(stage))
+
+    assert (run(300), run(0)) == (["hang", "overload"], ["hang"])
 
 
 def test_waiting_behind_the_cap_is_overload_and_not_client_bound(summary_of):

@@ -10,6 +10,7 @@ from perfkit.analysis.records import Rows
 from perfkit.analysis.stage import Stage
 from perfkit.analysis.windows import Span
 from perfkit.findings import Finding
+from perfkit.store.schema import Outcome
 from perfkit.tensors import Array
 from perfkit.units import NS_PER_MS, NS_PER_S, counted
 
@@ -84,7 +85,9 @@ def _pauses(stage: Stage, target: int, model: str, lane: Array) -> list[_Pause]:
         for silence in _silences(rows, answered, shortest_ns)
         if stage.window and _overlap(silence, stage.window)
     ]
-    if not silences:
+    # A server that is far behind answers only requests that perfkit has given up on.
+    timed_out = np.count_nonzero(lane & rows.ended_as(Outcome.TIMEOUT))
+    if not silences or timed_out > np.count_nonzero(answered):
         return []
     usual_ns = _usual_waits_ns(stage, answered)
     best_ns = _best_times_ns(stage)

@@ -9,7 +9,9 @@ import numpy as np
 from perfkit.analysis import wording
 from perfkit.analysis.percentiles import blocks
 from perfkit.analysis.records import NEVER, Rows
+from perfkit.analysis.server import tally
 from perfkit.analysis.stage import Stage
+from perfkit.analysis.windows import Completions
 from perfkit.findings import Finding
 from perfkit.store.schema import Outcome, Phase
 from perfkit.tensors import Array
@@ -34,6 +36,7 @@ def overload_findings(stage: Stage) -> list[Finding]:
         symptom = (
             _climb(stage, rows, measured & ~rows.ended_as(Outcome.ERROR), to_the_end=stage.steady)
             or _climb_into_timeouts(stage, rows, lane, measured)
+            or _answered_too_late(stage, rows, measured, (target, model))
             or _refusals(stage, rows, measured)
         )
         if symptom:
@@ -86,6 +89,19 @@ def _climb_into_timeouts(stage: Stage, rows: Rows, lane: Array, measured: Array)
     return climb and f"{climb}, and then {lost} timed out or were dropped"
 
 
+def _answered_too_late(
+    stage: Stage, rows: Rows, measured: Array, lane: tuple[int, str]
+) -> str | None:
+    """When nearly all time out, only the server's statistics show that it went on working."""
+    gave_up = rows.ended_as(Outcome.TIMEOUT, Outcome.DROPPED)[measured]
+    counters = next((c.window for c in stage.facts.counters if (c.target, c.model) == lane), None)
+    if not (counters and _sustained(gave_up, 0, _STEPS) and counters.execution_count >= 20):
+        return None
+    if tally(counters, "queue").ns < 2 * tally(counters, "compute_infer").ns:
+        return None  # The timeout is shorter than the work.
+    return f"{wording.share(float(gave_up.mean()))} timed out in its queue or were dropped"
+
+
 def _refusals(stage: Stage, rows: Rows, measured: Array) -> str | None:
     said = any(_QUEUE_REFUSALS.search(f"{f.message} {f.evidence}") for f in stage.run.failures)
     refused = rows.ended_as(Outcome.ERROR)[measured]
@@ -109,8 +125,7 @@ def _overload(stage: Stage, target: int, model: str, measured: Array, symptom: s
     # A stage of `count` requests has a window that runs on until the backlog has drained.
     offering_ns = window.duration_ns if stage.facts.window_end_ns else due_ns[-1] - due_ns[0]
     offered = len(due_ns) * NS_PER_S / max(int(offering_ns), 1)
-    inside = (rows.done_ns > window.start_ns) & (rows.done_ns <= window.end_ns)
-    served = int(np.count_nonzero(lane & rows.answered & inside)) / window.duration_s
+    served, _ = Completions(rows, window).per_second(lane)
     message = f"{stage.server_name(target, model)} could not keep up"
     if stage.steady:
         message += (
