@@ -30,6 +30,7 @@ from perfkit.runner.vigil import Vigil
 from perfkit.scenario.load import Stage
 from perfkit.scenario.model import Scenario, where
 from perfkit.store.facts import RunFacts, StageFacts
+from perfkit.store.folder import RunFolder
 from perfkit.store.schema import NO_STAGE, Phase
 from perfkit.store.writer import check_destination
 from perfkit.telemetry.sampling import Telemetry
@@ -115,6 +116,11 @@ class Job:
     @property
     def facts(self) -> RunFacts:
         return self._recording.facts
+
+    @property
+    def folder(self) -> RunFolder:
+        """What has been stored so far, once a stage has run."""
+        return self._recording.folder
 
     @property
     def can_go_on(self) -> bool:

@@ -60,6 +60,11 @@ class Recording:
     def has_begun(self) -> bool:
         return self._writer is not None
 
+    @property
+    def folder(self) -> RunFolder:
+        assert self._writer
+        return RunFolder(self._writer.path, self.facts)
+
     def begin(self, out: Path | None, data_hashes: dict[str, str]) -> None:
         keys = saved_keys(self._scenario) | ({"data_sha256": data_hashes} if data_hashes else {})
         self._writer = RunWriter(out, self.facts, to_yaml(keys))
@@ -109,7 +114,7 @@ class Recording:
         if self.facts.state == "running":
             self.facts.state = "interrupted" if was_interrupted else "finished"
         self._gather_findings()
-        folder = RunFolder(self._writer.path, self.facts)
+        folder = self.folder
         try:
             self._writer.close(self.acquitted_payloads)
             if reports:
