@@ -40,11 +40,11 @@ def command(base: Path, new: Path, margin: str, limit: str | None, out: Path | N
     """
     from perfkit.api import compare
     from perfkit.report.comparison import print_comparison, write_comparison
-    from perfkit.store.writer import DEFAULT_PARENT, new_folder
+    from perfkit.store.writer import DEFAULT_PARENT, unused_path
 
     comparison = compare(base, new, margin=margin, limit=limit)
     try:
-        report = write_comparison(comparison, out or new_folder("comparison"))
+        report = write_comparison(comparison, out or unused_path("comparison"))
     except OSError as error:
         print_comparison(comparison, None)
         raise InputError(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from perfkit.analysis.summary import StageSummary, Summary
 from perfkit.findings import Finding
 from perfkit.report import spelling
+from perfkit.report.spelling import MISSING, amount, number
 from perfkit.report.table import Tone
 from perfkit.store.facts import CapacityFacts, RunFacts
 from perfkit.units import counted
@@ -72,26 +73,35 @@ def tiles(summary: Summary) -> list[Tile]:
     stage = leading_stage(summary)
     if stage is None:
         return []
-    latency, counts = stage.latency_ms, stage.counts
-    rows = f"{spelling.number(stage.inferences_per_s)} inferences/s" if counts.ok else ""
+    # One quick stage must not hide the failures of another. A search fails probes on purpose.
+    failures = _failure_tile([stage] if summary.capacity else summary.stages)
+    latency = stage.latency_ms
+    if not latency.n:
+        labels = ("Throughput", "Median latency", "P99 latency")
+        return [*(Tile(label, MISSING, detail="no correct answers") for label in labels), failures]
+    rates = [(stage.requests_per_s, "req/s"), (stage.inferences_per_s, "inferences/s")]
+    (rate, unit), other = reversed(rates) if stage.batch_size else rates
     interval = latency.intervals.get("p99")
+    certainty = "too few samples to bound it"
     if interval is not None and interval.high is not None:
-        certainty = f"95% interval {spelling.interval_ms(interval)} ms"
-    else:
-        certainty = "too few samples to bound it"
-    none = "" if counts.ok else "no correct answers"
-    mean = f"mean {spelling.amount(latency.mean, 'ms')}"
+        certainty = f"95% interval {spelling.interval_ms(interval)}"
     return [
-        Tile("Throughput", spelling.number(stage.requests_per_s), "req/s", none or rows),
-        Tile("Median latency", spelling.number(latency.p50), "ms", none or mean),
-        Tile("P99 latency", spelling.number(latency.p99), "ms", none or certainty),
-        Tile(
-            "Failed",
-            spelling.percent(stage.error_rate),
-            detail=f"{counts.failed:,} of {counted(counts.ok + counts.failed, 'request')}",
-            tone="bad" if counts.failed else "",
-        ),
+        Tile("Throughput", number(rate), unit, amount(*other)),
+        Tile("Median latency", number(latency.p50), "ms", f"mean {amount(latency.mean, 'ms')}"),
+        Tile("P99 latency", number(latency.p99), "ms", certainty),
+        failures,
     ]
+
+
+def _failure_tile(stages: Sequence[StageSummary]) -> Tile:
+    failed = sum(stage.counts.failed for stage in stages)
+    ended = failed + sum(stage.counts.ok for stage in stages)
+    return Tile(
+        "Failed, in all stages" if len(stages) > 1 else "Failed",
+        spelling.percent(failed / ended if ended else None),
+        detail=f"{failed:,} of {counted(ended, 'request')}",
+        tone="bad" if failed else "",
+    )
 
 
 def tiles_caption(summary: Summary) -> str:
@@ -100,7 +110,7 @@ def tiles_caption(summary: Summary) -> str:
         return "No request was measured."
     caption = f"At {stage.label}"
     if stage.window:
-        caption += f", over {spelling.amount(stage.window.duration_s, 's')}"
+        caption += f", over {amount(stage.window.duration_s, 's')}"
     if len(summary.stages) > 1 and not summary.capacity:
         caption += f": the highest throughput of {len(summary.stages)} stages"
     caption += ". Throughput and latency cover correct answers only."
@@ -112,7 +122,7 @@ def tiles_caption(summary: Summary) -> str:
 def capacity_sentence(capacity: CapacityFacts | None) -> str:
     if capacity is None:
         return ""
-    passed, failed = map(spelling.number, (capacity.highest_pass, capacity.lowest_fail))
+    passed, failed = map(number, (capacity.highest_pass, capacity.lowest_fail))
     if capacity.highest_pass is None and capacity.lowest_fail is None:
         found = "Capacity is unknown: no probe gave an answer."
     elif capacity.highest_pass is None:

@@ -34,13 +34,15 @@ def entries_of(mapping: Mapping[str, Any], exact: bool = False) -> Entries:
 
 
 def plain(value: Any) -> str:
-    """Any JSON value, with a line for each item of a list of objects or sentences."""
+    """Any JSON value, with a line for each item of a list of lists, objects or sentences."""
     if value is None or value == [] or value == {}:
         return ""
     if isinstance(value, str):
         return value
     if isinstance(value, list) and all(isinstance(item, str | dict) for item in value):
         return "\n".join(map(plain, value))
+    if isinstance(value, list) and all(isinstance(item, list) for item in value):
+        return "\n".join(f"[{', '.join(map(_inline, item))}]" for item in value)
     if isinstance(value, dict):
         return ", ".join(f"{key}: {_inline(item)}" for key, item in value.items())
     return _inline(value)

@@ -74,7 +74,7 @@ def failures(counts: Counts) -> str:
     """As in "3 wrong, 1 timed out"."""
     kinds = {
         "wrong": counts.wrong,
-        "refused or broken": counts.error,
+        "with an error": counts.error,
         "timed out": counts.timeout,
         "dropped": counts.dropped,
         "cancelled": counts.cancelled,

@@ -24,7 +24,8 @@ class NotebookFigure(Figure):
 
 
 def draw(plot: Plot) -> Figure:
-    figure = NotebookFigure(figsize=(8, 3.6), layout="constrained")
+    inches = 3.6 if isinstance(plot, Chart) else max(1.2 + 0.4 * len(plot.bars), 2)
+    figure = NotebookFigure(figsize=(8, inches), layout="constrained")
     axes = figure.add_subplot()
     if isinstance(plot, Chart):
         _draw_chart(plot, axes)

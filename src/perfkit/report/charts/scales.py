@@ -31,12 +31,15 @@ def scales_of(chart: Chart) -> tuple[Scale, Scale]:
 
 
 def scale_of(axis: Axis, values: Iterable[float]) -> Scale:
-    """A linear scale starts at zero, so that it never magnifies a small change."""
+    """Without a span, a linear scale starts at zero, so as not to magnify a small change."""
     shown = [value for value in values if math.isfinite(value) and (value > 0 or not axis.log)]
     low, high = axis.span or (min(shown, default=1.0), max(shown, default=1.0))
-    # Ticks beyond a fixed span are dropped, so such an axis can try more of them.
-    intervals = _MOST_TICKS + 1 if axis.span else _MOST_TICKS - 1
-    steps = _log_steps(low, high) if axis.log else _linear_steps(min(low, 0), high, intervals)
+    if axis.log:
+        steps = _log_steps(low, high)
+    elif axis.span:
+        steps = _linear_steps(low, high, _MOST_TICKS + 1)  # Those beyond the span are dropped.
+    else:
+        steps = _linear_steps(min(low, 0), high, _MOST_TICKS - 1)
     if axis.span is None or low == high:
         low, high = steps[0], steps[-1]
     ticks = axis.ticks or [(step, tick_label(step)) for step in steps]
@@ -47,7 +50,7 @@ def tick_label(value: float) -> str:
     for size, prefix in ((1e9, "G"), (1e6, "M")):
         if abs(value) >= size:
             return f"{value / size:g}{prefix}"
-    return f"{value / 1e3:g}k" if abs(value) >= 1e4 else f"{value:,g}"
+    return f"{value / 1e3:g}k" if abs(value) >= 1e4 else f"{round(value, 9):,g}"
 
 
 def _linear_steps(low: float, high: float, intervals: int) -> list[float]:
