@@ -168,7 +168,8 @@ def _unsent(stage: Stage) -> _Trouble | None:
 def _processes_needed(stage: Stage, summary: StageSummary) -> int:
     """Enough for each to use about half of a core."""
     now = len(summary.by_worker)
-    cores = sum(figures.cpu_cores or 0 for figures in summary.by_worker.values())
+    # A worker that never reported was too busy to.
+    cores = sum(figures.cpu_cores or 1.0 for figures in summary.by_worker.values())
     rows = stage.rows
     if stage.open_loop and (sent := own_lag_rows(rows)).any():
         # How much longer the sending took than the schedule allowed for it.
