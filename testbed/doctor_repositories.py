@@ -60,6 +60,11 @@ def adding(verdict, settings):
     return Case(verdict, CONFIG + settings)
 
 
+def warming(verdict, name, data):
+    tensor = f'key: "{name}" value {{ data_type: TYPE_FP32 {data} }}'
+    return adding(verdict, f'model_warmup {{ name: "w" batch_size: 1 inputs {{ {tensor} }} }}')
+
+
 def step(source="x", target="y", model=STEP_MODEL, version="model_version: -1", keys=("x", "y")):
     return (
         f'step {{ model_name: "{model}" {version} '
@@ -97,6 +102,7 @@ CASES = {
     "template": edited("config-unfilled-template", ": 8", ": ${batch}"),
     "other_name": adding("repo-layout", 'name: "something_else"'),
     "stray_folder": Case("repo-layout", None, {"notes.txt": ""}),
+    "no_config": Case(SOUND, None),
     "nested": Case("repo-layout", None, {"net/config.pbtxt": CONFIG, "net/1/model.py": SOURCE}),
     "unknown_file": Case("repo-layout", None, {"1/net.py": SOURCE}),
     "no_version": Case("no-model-version", CONFIG, {"model.py": SOURCE}),
@@ -118,6 +124,9 @@ CASES = {
     "bad_reshape": edited("config-shape-mismatch", "[4]", "[4] reshape { shape: [3] }"),
     "image_format": edited("config-shape-mismatch", "[4]", "[4] format: FORMAT_NCHW"),
     "no_type": edited("config-dtype-mismatch", "data_type: TYPE_FP32", ""),
+    "warmup_unfed": warming("request-io-mismatch", "z", "dims: [4] zero_data: true"),
+    "warmup_file": warming("model-file-missing", "x", 'dims: [4] input_data_file: "f"'),
+    "warmup_variable": warming(None, "x", "dims: [-1] zero_data: true"),
     "negative_batch": edited(None, ": 8", ": -1"),
     "large_preferred": adding(None, "dynamic_batching { preferred_batch_size: [16] }"),
     "no_default_priority": adding(None, "dynamic_batching { priority_levels: 2 }"),

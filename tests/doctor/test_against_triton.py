@@ -155,6 +155,13 @@ def test_a_busy_server_is_healthy_until_a_model_hangs_and_another_dies(tmp_path)
         shapes = Counter(each.inputs[0].shape for each in logged_requests(triton.log))
         assert shapes == {(1, 2): 20, (1, 3): 20, (1, 4): 21}
 
+        # Dressed as a release with the merge bug, the log still shows no merged batch.
+        old = tmp_path / "old.log"
+        old.write_text(
+            re.sub(r".*(Setting state from|server_version).*", "", triton.log.read_text())
+        )
+        assert {each.severity for each in diagnose(old)} == {"info"}
+
         with pytest.raises(TimeoutError):
             infer(triton, "hangs", timeout_s=1)
         assert infer(triton, "echo") is None

@@ -51,7 +51,11 @@ def _print(finding: Finding) -> None:
     evidence = finding.evidence
     is_note = finding.severity == "info"
     label = ("harmless" if "text" in evidence else "note") if is_note else finding.severity
-    title = "" if finding.kind == "note" else finding.cause or finding.kind
+    title = (
+        ""
+        if finding.kind in ("note", "known-failure") and not finding.cause
+        else finding.cause or finding.kind
+    )
     count = f"({finding.count:,} lines)" if finding.count > 1 and "line" in evidence else ""
     rest = "  ".join(filter(None, (title, _place(evidence), count)))
     click.echo(

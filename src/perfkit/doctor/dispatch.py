@@ -26,7 +26,10 @@ def diagnose_paths(paths: Sequence[str | os.PathLike[str]], triton: str | None) 
     findings, release = diagnose_logs([p for p, kind in kinds.items() if kind == "log"], release)
     for path, kind in kinds.items():
         if kind != "log":
-            findings += _check_files(path, kind, release)
+            try:
+                findings += _check_files(path, kind, release)
+            except OSError as error:
+                raise unreadable(Path(error.filename or path), error) from error
     return worst_first(findings)
 
 

@@ -100,7 +100,7 @@ def _byte_size(values: Values, line: str) -> Values:
 def _repository_level(values: Values, _: str) -> str:
     folder = values.get("model") or values.get("path", "").rpartition("/")[2]
     if folder.isdecimal():
-        return "That is a version folder, so --model-repository points one level too deep."
+        return "That looks like a version folder: --model-repository points one level too deep."
     return "It looks like a stray folder." if folder.startswith((".", "_")) else ""
 
 
@@ -143,6 +143,7 @@ _HINTS: dict[str, Callable[[Values, str], str | Values]] = {
         else ""
     ),
     "cuda-ipc-failure": _if("", r"\b[A-Z]:\\|/mnt/[a-z]/", "The paths here show Windows."),
+    "no-model-version": _if("model", r"^[._]", "If it is a stray folder, remove it."),
     "python-import-error": _if("package", "^model$", "That is model.py itself, not a package."),
     "repo-path-missing": _if("path", "Program Files/Git", "Git Bash rewrote the path."),
     "request-batch-too-large": _if("limit", "^4$", "4 is the default where none is configured."),

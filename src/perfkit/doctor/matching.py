@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from perfkit.doctor.logs.alarms import alarm_of
 from perfkit.doctor.logs.entries import Entry
 from perfkit.doctor.patterns import Values, squash, values_of
 from perfkit.doctor.rules import Rule, all_rules
@@ -25,7 +26,7 @@ def matches_in(entry: Entry) -> list[Match]:
     goes_on = entry.is_stamped or entry.text.endswith(":")
     if entry.alarm == "error" and goes_on and all(m.rule.role == "fact" for m in own):
         # The message goes on over further lines, as a traceback does.
-        own += [m for m in found if m.rule.role == "failure" and not m.rule.follows]
+        own += [match for match in found if _may_continue(entry, match)]
     if entry.alarm != "error":
         own = [match for match in own if not match.rule.in_errors_only]
     # A model that failed to load is never harmless.
@@ -55,6 +56,15 @@ def merged_values(all_values: Iterable[Values]) -> Values:
     for values in all_values:
         merged = values | merged
     return merged
+
+
+def _may_continue(entry: Entry, match: Match) -> bool:
+    if match.rule.role == "symptom":
+        # Only in a line that a terminal wrapped: the next one then has no alarm of its own.
+        next_line = entry.following.partition("\n")[0]
+        is_next = match.start <= len(entry.text) + len(next_line)
+        return entry.is_load_failure and is_next and alarm_of(next_line) != "error"
+    return match.rule.role == "failure" and not match.rule.follows
 
 
 def _covers(earlier: Match, match: Match) -> bool:

@@ -1,6 +1,5 @@
 """Loads the rules in data/*.toml. docs/doctor.md describes their fields."""
 
-import re
 import tomllib
 from collections import defaultdict
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ Role = Literal["fact", "harmless", "failure", "symptom"]
 
 # Where two rules match the same words, the earlier role wins, then the earlier rule.
 _ROLES: tuple[Role, ...] = ("fact", "harmless", "failure", "symptom")
-_WORD = re.compile("[a-z]+")
+_LETTERS_ONLY = bytes(code | 32 if bytes([code]).isalpha() else 32 for code in range(256))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -56,18 +55,21 @@ def _rule(role: Role, entry: dict[str, Any]) -> Rule:
     return Rule(role=role, **entry)
 
 
-def could_match(line: str) -> bool:
-    """A quick test, which holds for every line that holds a whole match of some pattern."""
+def anchors_in(line: str) -> frozenset[str]:
+    """A quick test: it is empty only for a line that holds no whole match of any pattern."""
     anchors = _anchors_by_keyword()
-    keywords = anchors.keys() & _WORD.findall(line.lower())
-    squashed = squash(line) if keywords else ""
-    return any(anchor in squashed for keyword in keywords for anchor in anchors[keyword])
+    words = line.encode(errors="replace").translate(_LETTERS_ONLY).split()
+    keywords = anchors.keys() & words
+    if not keywords:
+        return frozenset()
+    squashed = squash(line)
+    return frozenset(each for word in keywords for each in anchors[word] if each in squashed)
 
 
 @cache
-def _anchors_by_keyword() -> dict[str, set[str]]:
+def _anchors_by_keyword() -> dict[bytes, set[str]]:
     anchors = defaultdict(set)
     for rule in all_rules():
         for pattern in rule.patterns:
-            anchors[pattern.keyword].add(pattern.anchor)
+            anchors[pattern.keyword.encode()].add(pattern.anchor)
     return dict(anchors)

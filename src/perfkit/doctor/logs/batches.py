@@ -1,9 +1,11 @@
 """Replays each model's queue from a verbose log, to find batches that held unequal shapes.
 
 The log does not say which requests an execution took. A batch is the front of the queue, so
-that can be worked out, but only while the replay stays true. Every doubt ends in silence.
+that can be worked out, but threads log out of order and logs are cut short. A mixed batch is
+therefore only a suspicion until its responses bear it out.
 """
 
+import math
 import re
 from collections import deque
 from dataclasses import dataclass, field
@@ -15,13 +17,14 @@ from perfkit.doctor.logs.executions import EXECUTING, RESPONSE, model_before
 from perfkit.doctor.logs.heads import time_before
 from perfkit.doctor.logs.reader import Block
 
-_RESPONSE_ROWS = re.compile(RESPONSE + r": [^\n]{0,300}?shape: \[(\d{1,9})")
+_RESPONSE_ROWS = re.compile(RESPONSE + r": output: ([^,\n]{1,256}), [^\n]{0,40}?shape: \[(\d{1,9})")
 # Releases that log this came long after the batcher was mended.
 _RECENT_RELEASE = "Setting state from"
 # Two threads that log within this time of each other may have queued in the other order.
 _RACE_S = 0.0002
 _MAX_QUEUE = 1000
 _MAX_KEPT = 2000
+_MAX_REPLAYED = 100_000  # Requests. Where the bug is, it shows much sooner.
 
 
 class _Request(NamedTuple):
@@ -36,6 +39,7 @@ class MixedBatch:
     input: str
     shapes: tuple[tuple[int, ...], ...]
     line_number: int
+    answered_rows: tuple[int, ...]  # The batch size of each response.
     lost_a_response: bool
 
 
@@ -55,6 +59,7 @@ class Batches:
         self.inputs: set[LoggedInput] = set()
         self._queues: dict[str, _Queue] = {}
         self._is_recent = False
+        self._replayed = 0
 
     def read(self, block: Block) -> None:
         text = block.text
@@ -63,8 +68,11 @@ class Batches:
             return
         if len(self.inputs) < _MAX_KEPT:
             self.inputs.update(logged_input(*fields) for fields in set(INPUT.findall(text)))
+        if self._replayed >= _MAX_REPLAYED:
+            return
         for match in merge(PREPARED.finditer(text), EXECUTING.finditer(text), key=re.Match.start):
             if match.re is PREPARED:
+                self._replayed += 1
                 self._arrive(text, match)
             else:
                 self._execute(block, match)
@@ -72,6 +80,13 @@ class Batches:
     def mixed(self) -> list[MixedBatch]:
         queues = () if self._is_recent else self._queues.values()
         return [batch for queue in queues if queue.is_trusted for batch in queue.confirmed]
+
+    def is_borne_out(self, batch: MixedBatch) -> bool:
+        """By a lost response, or by batch sizes that the log never shows with one shape."""
+        sent = [each.shape for each in self.inputs if each.name == batch.input and each.shape]
+        choices = [{s[1:] for s in sent if s[0] == rows} for rows in set(batch.answered_rows)]
+        is_complete = len(self.inputs) < _MAX_KEPT and len(choices) > 1
+        return batch.lost_a_response or (is_complete and not set.intersection(*choices))
 
     def _queue(self, model: str) -> _Queue:
         if model not in self._queues:
@@ -122,15 +137,17 @@ class Batches:
             return
         following = EXECUTING.search(block.text, match.end())
         end = following.start() if following else len(block.text)
-        answered = {int(rows) for rows in _RESPONSE_ROWS.findall(block.text, match.end(), end)}
-        sent = {request.rows for request in taken}
+        responses = _RESPONSE_ROWS.findall(block.text, match.end(), end)
+        answered = tuple(int(rows) for output, rows in responses if output == responses[0][0])
         queue = self._queues[model]
-        if not answered <= sent:
+        if answered != tuple(request.rows for request in taken[: len(answered)]):
             queue.is_trusted = False
             return
         line_number = block.numbers[block.index_at(match.start())]
-        lost = following is not None and bool(answered) and answered != sent
-        queue.suspected.append(MixedBatch(model, *unequal, line_number, lost))
+        # The requests that overflow the batch's buffer get an error in place of an output.
+        first, *others = (math.prod(shape[1:]) for shape in unequal[1])
+        lost = following is not None and 0 < len(answered) < len(taken) and max(others) > first
+        queue.suspected.append(MixedBatch(model, *unequal, line_number, answered, lost))
 
 
 def _unequal_input(taken: list[_Request]) -> tuple[str, tuple[tuple[int, ...], ...]] | None:

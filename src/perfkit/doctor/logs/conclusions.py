@@ -1,5 +1,6 @@
 """The findings of one or more logs, read together: root cause first, notes last."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from operator import attrgetter
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from perfkit.doctor.errors import finding_of
+from perfkit.doctor.logs.alarms import TRACEBACK
 from perfkit.doctor.logs.problems import Problem, folded, problems_in
 from perfkit.doctor.logs.scan import Scan, scan_log
 from perfkit.doctor.logs.sequences import hangs, slow_first_inference, with_merged_batches
@@ -16,7 +18,7 @@ from perfkit.doctor.releases import Release, find_release
 from perfkit.doctor.rules import all_rules
 from perfkit.findings import Finding
 
-_MAX_UNKNOWN = 10
+_MAX_ALIKE = 20
 _MAX_SYMPTOMS = 8
 _FIRST_LINES = 6
 _MAX_LINE = 500
@@ -55,19 +57,22 @@ def _context(scan: Scan) -> Values:
     return merged_values(seen[0] for fact, seen in scan.facts.items() if fact not in conditions)
 
 
-def _worth_showing(problems: list[Problem]) -> list[Problem]:
+def _worth_showing(problems: list[Problem]) -> Iterator[Problem]:
+    """Doubtful lines only where nothing is certain, and a few of each rule."""
     has_error = any(problem.severity == "error" for problem in problems)
-    kept: list[Problem] = []
-    unknown: list[Problem] = []
+    shown: dict[object, list[Problem]] = defaultdict(list)
     for problem in problems:
-        if problem.role != "unknown":
-            kept.append(problem)
-        elif problem.severity == "error" or not has_error:
-            unknown.append(problem)
-    for surplus in unknown[_MAX_UNKNOWN:]:
-        unknown[_MAX_UNKNOWN - 1].absorb(surplus)
-    shown = {*kept, *unknown[:_MAX_UNKNOWN]}
-    return [problem for problem in problems if problem in shown]
+        if problem.role == "unknown" and problem.severity != "error":
+            if has_error:
+                continue
+            if TRACEBACK in problem.entry.text:  # Its exception has a name that we do not know.
+                problem.entry = replace(problem.entry, alarm="error")
+        alike = shown[problem.rule or problem.cause]
+        if len(alike) < _MAX_ALIKE:
+            alike.append(problem)
+            yield problem
+        else:
+            alike[-1].count += problem.count
 
 
 def _rank(problem: Problem) -> tuple[int, int]:
@@ -80,9 +85,10 @@ def _rank(problem: Problem) -> tuple[int, int]:
 
 def _finding(problem: Problem, release: Release | None) -> Finding:
     values = dict(problem.values)
-    models = {symptom.model for symptom in problem.symptoms} - {""}
-    if len(models) == 1:
-        values.setdefault("model", *models)
+    for name in ("model", "path"):
+        given = {symptom.values[name] for symptom in problem.symptoms if name in symptom.values}
+        if len(given) == 1:
+            values.setdefault(name, *given)
     if problem.finding:
         finding = problem.finding
     elif problem.rule:

@@ -3,40 +3,16 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
-from perfkit.doctor.logs.heads import HEAD, level_of
+from perfkit.doctor.logs.alarms import Alarm, alarm_of, is_quoted_code
+from perfkit.doctor.logs.heads import HEAD
 from perfkit.doctor.logs.reader import split_records
 from perfkit.doctor.secrets import redact
-
-Alarm = Literal["", "warning", "error"]
 
 FOLLOWING_LINES = 60
 _MAX_MESSAGE = 16_000
 _MAX_FOLLOWING = 4_000
 
-_EXCEPTION = r"(?<![\w.])(?:[\w.]{1,80}\.)?\w{0,60}(?:Error|Exception)(?::\s|$)"
-# These say that something failed, whatever the level of the line that holds them.
-_FAILED = re.compile(
-    r"UNAVAILABLE: (?!unloaded)|\[StatusCode\.(?!OK)|had error:|[Ii]nfer failed:"
-    r"|failed to load '|Poll failed for|terminate called|\bwhat\(\):|core dumped"
-    r"|Failed to (?:(?:pre)?initialize Python stub|process the request)|\{\"error\": ?\"|Signal \(\d+\) rec"
-)
-# In a line with no stamp, these stand for a level.
-_UNSTAMPED_ERROR = re.compile(
-    rf"{_EXCEPTION}|(?:^|[\s\]:])(?:[Ff]atal )?[Ee]rror(?: \w{{1,8}}\d)?: ?\S|^Killed$|OOMKilled"
-    r"|(?:^|[\s\[|:-])(?:ERROR|FATAL|CRITICAL)(?:[\]:|]| +\S)|\[[EF]\] |^CMake Error|^panic: "
-    r"|: [EF] \S+:\d+\] |^[EF]\d{4} |\blevel=(?:error|fatal)|Error response from daemon"
-    r"|undefined reference to|error while loading shared|command not found|^curl: \(\d+\)"
-)
-_DOUBTFUL = re.compile(
-    rf"^\W{{0,3}}(?:[Ff]ailed to|[Uu]nable to|[Ee]rror\b|Traceback \(most)|{_EXCEPTION}"
-)
-# Source code in a traceback or a compiler's message, and the wrapping that PowerShell adds.
-_NO_MESSAGE = re.compile(
-    r"\s*(?:except |raise |class |def |\d+ \| |\+ (?:CategoryInfo|FullyQualifiedErrorId)|#(?!\d))"
-)
-_HINTS = re.compile(r"rror|RROR|ail|xception|nable to|[A-Z]{5}|Traceback|[Kk]ill|called|what|core")
 _MODEL = re.compile(
     r"(?:failed to load|Poll failed for model directory|load failed for model"
     r"|request\(s\) for model(?: instance)?) '([^'\n]{1,200})'"
@@ -48,6 +24,7 @@ _STATUS_ROW = re.compile(
     rf"\| *(?P<model>[^\s|]{{1,200}}) *\| *[\d-]{{0,20}} *\| "
     rf"(?P<status>(?:UNAVAILABLE|Not loaded):{_CELL})"
 )
+_FURTHER_ROW_START = re.compile(r"[^|]{0,100}\| *\| *\|")
 _FURTHER_ROW = re.compile(rf" ?\|[ \t]*(?:\n[^|\n]{{0,100}})?\| *\| *\| ?(?P<status>{_CELL})")
 
 
@@ -69,29 +46,15 @@ class Entry:
 
 def entries_at(lines: Sequence[str], index: int) -> Iterator[Entry]:
     """One entry for most lines; several where line breaks were lost."""
-    if re.match(r"[^|]{0,100}\| *\| *\|", lines[index]):
+    if _FURTHER_ROW_START.match(lines[index]) and not HEAD.search(lines[index]):
         return  # It goes on a row of the status table, and was read with that.
+    if is_quoted_code(lines[index]):
+        return
     following = _until_next_stamp(lines[index + 1 : index + 1 + FOLLOWING_LINES])
     *whole, last = split_records(lines[index])
     for record in whole:
         yield from _entries_in(record, "")
     yield from _entries_in(last, following)
-
-
-def alarm_of(line: str) -> Alarm:
-    """Whether a line reports a failure, be it a known one or not."""
-    head = HEAD.search(line, 0, 400)
-    level = level_of(head) if head else ""
-    message = line[head.end() :] if head else line
-    if level in ("E", "F"):
-        return "error" if message.strip() else ""
-    if level and not _HINTS.search(message):
-        return ""
-    if _NO_MESSAGE.match(message):
-        return ""
-    if _FAILED.search(message) or (not level and _UNSTAMPED_ERROR.search(message)):
-        return "error"
-    return "warning" if level != "V" and _DOUBTFUL.search(message.strip()) else ""
 
 
 def message_entry(text: str, following: str = "", alarm: Alarm = "error") -> Entry:

@@ -118,14 +118,16 @@ def _each_sighting(scan: Scan) -> Iterator[Problem]:
 
 
 def _is_repeat(earlier: Problem, later: Problem) -> bool:
+    gap = later.line_number - (earlier.repeats or [earlier])[-1].line_number
     if earlier.rule is not later.rule:
-        return False
+        # The next line may add the model and the path to the same message.
+        adds_to_it = later.rule and later.rule.follows == "error" and not earlier.model
+        return bool(adds_to_it) and earlier.cause == later.cause and gap <= 1
     if earlier.model and later.model:
         is_one_event = later.rule or (earlier.is_load_failure and later.is_load_failure)
         return earlier.model == later.model and bool(is_one_event)
-    gap = later.line_number - (earlier.repeats or [earlier])[-1].line_number
     if later.rule:
-        return agree(earlier.values, later.values) or (gap <= _ADJACENT_LINES and not earlier.model)
+        return agree(earlier.values, later.values) or (gap <= 1 and not earlier.model)
     return gap <= _ADJACENT_LINES and earlier.severity == later.severity
 
 
@@ -152,7 +154,7 @@ def _cause_of(problem: Problem, others: list[Problem]) -> Problem | None:
     follows = problem.rule.follows if problem.rule else ""
     if follows == "error":
         near = problem.line_number - _NEARBY_LINES
-        return _best(each for each in earlier if each.last_line_number >= near)
+        return _best(each for each in reversed(earlier) if each.last_line_number >= near)
     if follows == "load-failure":
         missing = _missing_steps(problem) or [problem.model]
         failed = (each for each in others if each.model and each.is_load_failure)

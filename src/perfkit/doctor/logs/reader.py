@@ -11,11 +11,8 @@ import json
 import re
 import sys
 import zlib
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,6 +24,7 @@ STDIN = Path("-")
 BLOCK_BYTES = 1 << 20
 _SNIFF_BYTES = 4096
 _LONG_LINE = 1000
+_PREFIX_SAMPLE = 30_000
 _OTHER_ARCHIVES = {b"PK\x03\x04": "zip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz"}
 
 # Colour codes, also as journald, JSON and pasted text spell the escape character.
@@ -60,11 +58,7 @@ class Block:
 
     def index_at(self, position: int) -> int:
         """Which of the lines holds this position in `text`."""
-        return min(bisect_right(self._ends, position), len(self.lines) - 1)
-
-    @cached_property
-    def _ends(self) -> list[int]:
-        return list(accumulate(len(line) + 1 for line in self.lines))
+        return self.text.count("\n", 0, position)
 
 
 class LogReader:
@@ -168,6 +162,8 @@ def to_block(text: str, first_number: int = 1) -> Block:
 def split_records(line: str) -> list[str]:
     """A line whose breaks were lost, cut before each stamp."""
     starts = [0, *(head.start() for head in HEAD.finditer(line) if head.start())]
+    if ": [TensorRT" in line:  # Quoted as the reason within another message.
+        starts = [start for start in starts if not line.startswith(": [TensorRT", start - 2)]
     return [line[start:end] for start, end in zip(starts, [*starts[1:], None], strict=True)]
 
 
@@ -183,13 +179,16 @@ def _last_record_start(text: str) -> int:
 
 def _without_decoration(text: str) -> str:
     for spelling in _SPELT_ESCAPES:
-        if spelling in text:
+        if spelling[0] in text and spelling in text:
             text = text.replace(spelling, "\x1b[")
     if "\x1b" in text:
         text = _COLOUR.sub("", text)
-    # Zeros are left by UTF-16 appended to UTF-8, and the mark by files joined with cat.
-    text = text.replace("\0", "").replace("\ufeff", "").replace("\xa0", " ")
-    return _PREFIX.sub("\n", "\n" + text)[1:]
+    if "\0" in text or not text.isascii():
+        # Zeros are left by UTF-16 appended to UTF-8, and the mark by files joined with cat.
+        text = text.replace("\0", "").replace("\ufeff", "").replace("\xa0", " ")
+    # A prefix is on all lines or none, so the start of a large block speaks for the rest.
+    has_prefixes = _PREFIX.search("\n" + text[:_PREFIX_SAMPLE])
+    return _PREFIX.sub("\n", "\n" + text)[1:] if has_prefixes else text
 
 
 def _json_message(line: str) -> str:

@@ -66,7 +66,7 @@ class Scan:
 
     def _key(self, entry: Entry, matches: list[Match]) -> Hashable:
         """Past a limit, entries of one kind are only counted. A new kind is never dropped."""
-        kind = (entry.alarm, *(match.rule for match in matches))
+        kind = (entry.alarm, entry.is_load_failure, *(match.rule for match in matches))
         if matches:
             model = entry.model or matches[0].values.get("model")
             values = tuple(value for match in matches for value in match.values.values())

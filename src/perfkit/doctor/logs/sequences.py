@@ -101,8 +101,10 @@ def with_merged_batches(
             problem.finding = _collision(problem, inputs, release)
     explained = next((problem for problem in problems if problem.cause == MERGED_SHAPES), None)
     for scan in scans:
-        if "ragged" not in scan.facts and (batches := scan.batches.mixed()):
-            mixed = _mixed_batches(scan, batches, release)
+        batches = [] if "ragged" in scan.facts else scan.batches.mixed()
+        has_the_bug = release is not None and release.merges_unequal_shapes
+        if batches := [each for each in batches if has_the_bug or scan.batches.is_borne_out(each)]:
+            mixed = _mixed_batches(scan, batches)
             (explained.symptoms if explained else problems).append(mixed)
     return problems
 
@@ -141,11 +143,10 @@ def _width(sent: list[LoggedInput]) -> int | None:
     return int(*bits) // 8 if len(bits) == 1 and all(bits) else None
 
 
-def _mixed_batches(scan: Scan, batches: list[MixedBatch], release: Release | None) -> Problem:
+def _mixed_batches(scan: Scan, batches: list[MixedBatch]) -> Problem:
     batch = max(batches, key=lambda each: each.lost_a_response)
     first, *others = map(format_shape, batch.shapes)
     seen = f"{first} was batched with {' and '.join(others)}"
-    is_certain = batch.lost_a_response or (release is not None and release.merges_unequal_shapes)
     outcome = (
         "One of those requests got no output."
         if batch.lost_a_response
@@ -153,7 +154,7 @@ def _mixed_batches(scan: Scan, batches: list[MixedBatch], release: Release | Non
     )
     finding = Finding(
         kind="known-failure",
-        severity="error" if is_certain else "warning",
+        severity="error" if batch.lost_a_response else "warning",
         cause=MERGED_SHAPES,
         message=f"By the order of arrival, {len(batches)} execution(s) of '{batch.model}' held "
         f"unequal shapes of input '{batch.input}': {seen}. {outcome}",

@@ -5,44 +5,51 @@ form is judged once, and the verdict is reused.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import compress
 
-from perfkit.doctor.logs.entries import alarm_of
+from perfkit.doctor.logs.alarms import alarm_of
 from perfkit.doctor.logs.reader import Block
-from perfkit.doctor.rules import could_match
+from perfkit.doctor.rules import anchors_in
 
 _VARYING = b"0123456789abcdef"
 _MAX_FORMS = 100_000
 _READS_PER_FORM = 200
+_READS_PER_KIND = 2000
 
 
 class Triage:
     def __init__(self) -> None:
-        # By hash, so that long lines cost no memory.
-        self._matters: dict[int, bool] = {}
-        self._reads: Counter[int] = Counter()
+        # A form's kind is its alarm and the rules that it may meet, or None for a dull one.
+        # Forms are kept as hashes, so that long lines cost no memory.
+        self._kinds: dict[int, Hashable] = {}
+        self._reads: Counter[Hashable] = Counter()
 
     def lines_in(self, block: Block) -> Iterator[tuple[int, int]]:
         """Each line's index, and how many lines it stands for.
 
-        Once a form has been read often, only its last line in each block is.
+        Once a form or a kind has been read often, only its last line in each block is.
         """
         stripped = block.text.encode(errors="replace").translate(None, _VARYING)
         forms = list(map(hash, stripped.split(b"\n")))
-        last_index = dict(zip(forms, range(len(forms)), strict=True))
-        if len(self._matters) > _MAX_FORMS:
-            self._matters.clear()
-            self._reads.clear()
-        for form in last_index.keys() - self._matters.keys():
-            line = block.lines[last_index[form]]
-            self._matters[form] = bool(alarm_of(line)) or could_match(line)
-        wanted = {form for form in last_index if self._matters[form]}
-        unread: Counter[int] = Counter()
-        for index in compress(range(len(forms)), map(wanted.__contains__, forms)):
+        self._judge(forms, block.lines)
+        skipped: dict[Hashable, list[int]] = {}
+        for index in compress(range(len(forms)), map(self._kinds.__getitem__, forms)):
             form = forms[index]
-            if self._reads[form] < _READS_PER_FORM or index == last_index[form]:
-                self._reads[form] += 1
-                yield index, 1 + unread.pop(form, 0)
+            kind = self._kinds[form]
+            if self._reads[kind] >= _READS_PER_KIND:
+                skipped.setdefault(kind, []).append(index)
+            elif self._reads[form] >= _READS_PER_FORM:
+                skipped.setdefault(form, []).append(index)
             else:
-                unread[form] += 1
+                self._reads.update((form, kind))
+                yield index, 1
+        yield from sorted((indices[-1], len(indices)) for indices in skipped.values())
+
+    def _judge(self, forms: list[int], lines: list[str]) -> None:
+        if len(self._kinds) > _MAX_FORMS:
+            self._kinds.clear()
+        examples = dict(zip(forms, lines, strict=True))
+        for form in examples.keys() - self._kinds.keys():
+            alarm, anchors = alarm_of(examples[form]), anchors_in(examples[form])
+            self._kinds[form] = (alarm, anchors) if alarm or anchors else None

@@ -104,8 +104,7 @@ def _steps(
             yield model.problem(_WIRING, message, "Remove that step.", near="ensemble_scheduling")
         elif member := siblings.get(name):
             yield from _version_and_batch(model, step, member)
-            if not member.completes_itself:
-                yield from _mapping(model, step, member, uses)
+            yield from _mapping(model, step, member, uses)
 
 
 def _leads_to(target: str, start: str, siblings: dict[str, Model | None]) -> bool:
@@ -141,6 +140,9 @@ def _mapping(model: Model, step: Any, member: Model, uses: dict[str, _Use]) -> I
     ):
         declared = {tensor.name: tensor for tensor in tensors}
         for key, name in sorted(mapping.items()):
+            is_whole = key in declared and declared[key].data_type and declared[key].dims
+            if member.completes_itself and not is_whole:
+                continue
             if key not in declared:
                 message = f"Step '{member.name}' has no {side} '{key}'."
                 yield model.problem(

@@ -109,6 +109,8 @@ def check_backend(model: Model) -> Iterator[Finding]:
         yield model.problem("backend-not-found", message, fix, near="platform")
     elif not backend and model.config_path:
         message = f"Nothing tells Triton which backend '{model.name}' needs."
+        if model.subfolders:
+            message += f" It looks for a known file only in '{model.subfolders[0].name}'."
         yield model.problem("repo-layout", message, "Add `backend` to config.pbtxt.")
     elif config.backend and config.platform and not _suit_each_other(backend, config.platform):
         message = f"Platform '{config.platform}' does not go with backend '{backend}'."

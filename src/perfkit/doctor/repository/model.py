@@ -95,7 +95,7 @@ class Model:
             )
         if self.backend == "onnxruntime":
             return not (self.config.input and self.config.output)
-        return self.backend not in ("ensemble", "pytorch", "paddle")
+        return self.backend not in ("ensemble", "pytorch", "paddle", "identity", "repeat")
 
     def problem(
         self,

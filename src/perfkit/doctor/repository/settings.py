@@ -8,10 +8,11 @@ from typing import Any
 from tritonclient.grpc import model_config_pb2
 
 from perfkit.doctor.gpus import read_driver
+from perfkit.doctor.known_bugs import merge_bug
 from perfkit.doctor.releases import Release
 from perfkit.doctor.repository.model import Model
+from perfkit.doctor.repository.scheduling import check_scheduler_tensors
 from perfkit.findings import Finding, Severity
-from perfkit.verify.collisions import MERGED_SHAPES, MERGED_SHAPES_FIX
 
 _GROUP = model_config_pb2.ModelInstanceGroup
 _SHAPE = "config-shape-mismatch"
@@ -28,13 +29,14 @@ def check_settings(model: Model, release: Release | None) -> Iterator[Finding]:
             yield from _tensor(model, side, tensor)
     yield from _batching(model)
     yield from _priorities(model)
+    yield from check_scheduler_tensors(model)
     yield from _instance_groups(model)
     if config.response_cache.enable and (
         config.model_transaction_policy.decoupled or config.HasField("sequence_batching")
     ):
         message = "The response cache cannot serve a decoupled model, or one that keeps sequences."
         yield model.problem(None, message, "Remove response_cache.", near="response_cache")
-    if release and release.container <= "22.08":
+    if release:
         yield from _merge_bug(model, release)
 
 
@@ -155,15 +157,6 @@ def _merge_bug(model: Model, release: Release) -> Iterator[Finding]:
     ]
     if not (variable and config.HasField("dynamic_batching") and config.max_batch_size > 1):
         return
-    message = (
-        f"Input '{variable[0]}' has a variable dimension, and release {release.container} can put "
-        "requests of unequal shapes in one batch, which gives errors or wrong answers under load."
-    )
-    severity: Severity = "error"
-    if not config.dynamic_batching.max_queue_delay_microseconds:
-        message += " By Triton's source that needs a queue delay, and none is set."
-        severity = "info"
-    elif not release.merges_unequal_shapes:
-        message += " It has been reported only from 22.03 on."
-        severity = "warning"
-    yield model.problem(MERGED_SHAPES, message, MERGED_SHAPES_FIX, severity, "dynamic_batching")
+    has_delay = config.dynamic_batching.max_queue_delay_microseconds > 0
+    if bug := merge_bug(release, model.name, variable[0], has_delay):
+        yield model.problem(bug.cause, bug.message, bug.fix, bug.severity, "dynamic_batching")

@@ -1,0 +1,156 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from perfkit.doctor.errors import explain_error
+from perfkit.doctor.logs.scan import scan_log
+from perfkit.doctor.patterns import Pattern, fill, values_of
+from perfkit.doctor.rules import all_rules, anchors_in
+from perfkit.doctor.secrets import redact
+
+MANUAL = Path(__file__).parents[2] / "docs/doctor.md"
+SAMPLE_VALUES = {"int": "12", "version": "8.6", "shape": "[1,2]", "text": "some words", "": "abc"}
+
+
+def rules(*roles):
+    chosen = [rule for rule in all_rules() if rule.role in roles]
+    return [pytest.param(rule, id=f"{rule.id} {rule.patterns[0].keyword}") for rule in chosen]
+
+
+def sample_of(pattern):
+    text = re.sub(r"\{(?:\w+=)?([^{}|]*)\|[^{}]*\}|\{\w+=([^{}]*)\}", r"\1\2", pattern.source)
+    text = re.sub(r"\{\w+:?(\w*)\}", lambda match: SAMPLE_VALUES[match[1]], text)
+    return text.replace("...", " then ")
+
+
+@pytest.mark.parametrize("rule", rules("failure"))
+def test_a_failures_example_gives_its_cause(rule, read_logs):
+    (finding,) = read_logs(rule.example)
+    assert (finding.kind, finding.cause) == ("known-failure", rule.id)
+    assert finding.severity == rule.severity
+    assert finding.fix
+    names = {name for each in rule.patterns for name in re.findall(r"\{(\w+)", each.source)}
+    assert not re.search(r"\[\[|\]\]|\|\||\{[a-z_]+[:}]", finding.message + finding.fix)
+    assert not [name for name in names if f"<{name}>" in finding.message]
+
+
+@pytest.mark.parametrize("rule", rules("harmless"))
+def test_a_harmless_example_is_only_noted(rule, read_logs):
+    findings = read_logs(rule.example, notes=True)
+    assert {finding.severity for finding in findings} == {"info"}
+    assert any(finding.message.endswith(rule.message[-15:]) for finding in findings)
+
+
+@pytest.mark.parametrize("rule", rules("symptom"))
+def test_a_symptom_is_never_a_cause(rule, read_logs):
+    (finding,) = read_logs(rule.example)
+    assert finding.kind == "symptom" or finding.evidence["symptoms"]
+
+
+@pytest.mark.parametrize("rule", rules("fact"))
+def test_a_facts_example_records_it(rule, tmp_path):
+    (tmp_path / "log").write_text(rule.example)
+    assert rule.id in scan_log(tmp_path / "log").facts
+
+
+def test_every_pattern_matches_its_own_words_and_passes_the_quick_test():
+    for rule in all_rules():
+        for pattern in rule.patterns:
+            assert pattern.search(sample_of(pattern)), pattern.source
+            if not rule.in_errors_only:
+                assert pattern.anchor in anchors_in(sample_of(pattern)), pattern.source
+
+
+def test_rules_refer_only_to_facts_and_causes_that_exist():
+    facts = {rule.id for rule in all_rules() if rule.role == "fact"} | {"supports-numpy2"}
+    causes = {rule.id for rule in all_rules() if rule.role == "failure"}
+    for rule in all_rules():
+        assert {*rule.when, *rule.unless} <= facts
+        assert set(rule.explains) <= causes
+
+
+def test_the_manual_lists_exactly_the_causes():
+    causes = {rule.id for rule in all_rules() if rule.role == "failure"}
+    causes |= {"inference-hang", "batcher-merged-shapes"}  # These take more than one line.
+    section = MANUAL.read_text().partition("## Causes")[2].partition("\n## ")[0]
+    assert set(re.findall(r"`([a-z0-9]+(?:-[a-z0-9]+)+)`", section)) == causes
+    assert len(causes) >= 56
+
+
+def test_a_pattern_takes_any_case_spacing_and_quotes():
+    pattern = Pattern("no {side=input|output} '{name}' of size {size:int}")
+    found = pattern.search("No  input `a b\u2019\n of size 12.")
+    assert values_of(found) == {"side": "input", "name": "a b", "size": "12"}
+
+
+def test_a_sentence_uses_what_is_known_and_treats_values_as_text():
+    sentence = "model[[ '{model}']] asked for [[{bytes:size}||memory]]."
+    assert fill(sentence, {}) == "Model asked for memory."
+    assert (
+        fill(sentence, {"model": "[[{x}]]", "bytes": "2048"}) == "Model '[[{x}]]' asked for 2 KiB."
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "cause", "words"),
+    [
+        (
+            "HTTP 503: [request id: <id_unknown>] Exceeds maximum queue size",
+            "queue-rejected",
+            "full",
+        ),
+        (
+            "in ensemble 'e', unexpected shape for input 'x' for model 'm'. "
+            "Expected [-1,3,8,8], got [3,8,8]",
+            "request-shape-mismatch",
+            "batch dimension is missing",
+        ),
+        (
+            "{\"error\":\"input byte size mismatch for input 'x' for model 'm'. "
+            'Expected 16, got 32"}',
+            "byte-size-mismatch",
+            "2 times wider",
+        ),
+        (
+            "Failed to allocate memory for requested buffer of size 9223372036854775807",
+            "gpu-out-of-memory",
+            "corrupt",
+        ),
+    ],
+)
+def test_a_servers_error_gets_its_cause(text, cause, words):
+    finding = explain_error(text)
+    assert finding.cause == cause
+    assert words in finding.message
+
+
+@pytest.mark.parametrize("text", ["", "the model said no", "failed to load all models"])
+def test_an_unknown_error_is_given_no_cause(text):
+    assert explain_error(text) is None
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "https://user:s3cr3tvalue@host/x",
+        "s3://host/b?X-Amz-Signature=s3cr3tvalue&a=1",
+        "https://h/b?sv=1&sig=s3cr3tvalue",
+        "Authorization: Bearer s3cr3tvalue",
+        "headers={'authorization': 's3cr3tvalue'}",
+        "-e AWS_SECRET_ACCESS_KEY=s3cr3tvalue",
+        '{"api_key": "s3cr3tvalue"}',
+        "--password=s3cr3tvalue",
+        "with hf_s3cr3tvalues3cr3tvalues3",
+    ],
+)
+def test_credentials_are_not_repeated(text, read_logs):
+    known = f"error: Could not get MetaData for object at {text}\n"
+    findings = read_logs(known + "\n" * 5 + f"RuntimeError: {text}\n")
+    assert len(findings) == 2
+    assert "s3cr3t" not in repr(findings) + repr(explain_error(known))
+
+
+@pytest.mark.parametrize("text", ["max_tokens=4096", "input 'token_type_ids': bad", "token: 50256"])
+def test_ordinary_words_are_left_alone(text):
+    assert redact(text) == text
