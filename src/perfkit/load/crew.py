@@ -41,6 +41,7 @@ class WorkerLink:
 
     socket: socket.socket
     facts: WorkerFacts = field(default_factory=lambda: WorkerFacts(host="localhost"))
+    delay_ns: int = 0  # How much longer an order may take to reach it than a local one.
 
 
 class WorkerSource(Protocol):

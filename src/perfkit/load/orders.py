@@ -23,7 +23,7 @@ class PayloadOrder:
 
 @dataclass(frozen=True)
 class StageOrder:
-    """One worker's share of a stage. A trace's times and groups come as the message's bytes."""
+    """One worker's share of a stage. A trace's times and groups come ahead, in a `trace`."""
 
     groups: list[list[int]]
     weights: list[float]

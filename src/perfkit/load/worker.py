@@ -43,6 +43,7 @@ class Worker(asyncio.Protocol):
         self._orders: asyncio.Queue[Message] = asyncio.Queue()
         self._loop: Loop | None = None
         self._watch: Watch | None = None
+        self._trace: bytes | memoryview = b""  # For the next stage.
         self._paused_at_ns = 0
         self._is_aborted = False
         self.closed = asyncio.Event()
@@ -116,7 +117,11 @@ class Worker(asyncio.Protocol):
 
     async def _carry_out(self, message: Message) -> None:
         if message.kind == "stage":
-            await self._run_stage(StageOrder(**message.fields), message)
+            await self._run_stage(StageOrder(**message.fields))
+            return
+        if message.kind == "trace":
+            self._trace = message.data
+            self._tell("ready", {})
             return
         if message.kind == "pool":
             self._engine.load_pool(_pool_of(message))
@@ -127,14 +132,14 @@ class Worker(asyncio.Protocol):
             await sender.connect(message.fields["in_flight"] or _SPARE_CONNECTIONS)
         self._tell("ready", {})
 
-    async def _run_stage(self, order: StageOrder, message: Message) -> None:
+    async def _run_stage(self, order: StageOrder) -> None:
         engine, baseline = self._engine, self._engine.expected
         start_ns = monotonic_ns() if order.start_ns is None else self._origin_ns + order.start_ns
         while (wait_ns := start_ns - monotonic_ns()) > 0 and order.concurrency is not None:
             await asyncio.sleep(wait_ns / NS_PER_S)
         if order.alone_to_target is not None:
             engine.expected = {}
-        loop = self._loop = self._new_loop(order, message, start_ns)
+        loop = self._loop = self._new_loop(order, start_ns)
         watch = self._watch = Watch()
         ticker = asyncio.create_task(self._tick(loop, watch))
         loop.abort() if self._is_aborted else loop.begin()
@@ -149,13 +154,13 @@ class Worker(asyncio.Protocol):
             "done", {"watch": watch.stop(), "window_ns": window_ns, "complete": loop.is_complete}
         )
 
-    def _new_loop(self, order: StageOrder, message: Message, start_ns: int) -> Loop:
-        engine = self._engine
+    def _new_loop(self, order: StageOrder, start_ns: int) -> Loop:
+        engine, trace, self._trace = self._engine, self._trace, b""
         offsets_ns: Iterator[int] = iter(())
-        if message.data:
-            count = len(message.data) // 12
-            offsets_ns = each_of(np.frombuffer(message.data, np.int64, count))
-            groups = each_of(np.frombuffer(message.data, np.int32, count, 8 * count))
+        if trace:
+            count = len(trace) // 12
+            offsets_ns = each_of(np.frombuffer(trace, np.int64, count))
+            groups = each_of(np.frombuffer(trace, np.int32, count, 8 * count))
         else:
             groups = weighted_groups(order.weights, order.seed, self._index)
         engine.payload_ids = rotated(groups, order.groups)

@@ -86,6 +86,10 @@ class Dispatch:
             own[worker] = orders.expect_order((baseline.answers[each] for each in ids), in_flight)
         self._ask("expect", own)
 
+    def send_trace(self, shares: Sequence[orders.Order]) -> None:
+        """Before the stage's start is fixed, since a slow link may take any time over it."""
+        self._ask("trace", dict(enumerate(shares)))
+
     def send_alone(
         self, first_id: int, target: int, phase: Phase, keep: Callable[[Records], object]
     ) -> list[Answer]:

@@ -98,8 +98,25 @@ def corners_of(stage: Stage) -> Corners:
     return [(0, corners[0][1]), *((stage.warmup_ns + at_ns, rate) for at_ns, rate in corners)]
 
 
+def trace_orders(stage: Stage, replay: Replay, workers: int) -> list[Order]:
+    active, columns = _active_workers(stage, workers), (replay.times_ns, replay.groups)
+    return [({}, [each[worker::active].tobytes() for each in columns]) for worker in range(active)]
+
+
+def _active_workers(stage: Stage, workers: int) -> int:
+    """A worker with no callers, or with no room under the cap, sits the stage out."""
+    return min(workers, stage.concurrency or stage.max_in_flight or workers)
+
+
+def _requests_of(total: int, stage: Stage, worker: int, active: int) -> int:
+    """In step with its callers, or the stage would end with only some of them still sending."""
+    callers = stage.concurrency or active
+    each, rest = divmod(total, callers)
+    return each * share_of(callers, worker, active) + share_of(rest, worker, active)
+
+
 def stage_orders(
-    stage: Stage, pool: Pool, replay: Replay | None, start_ns: int, timeout_ns: int, workers: int
+    stage: Stage, pool: Pool, start_ns: int, timeout_ns: int, workers: int
 ) -> list[Order]:
     sequences = [group.recipe.sequence for group in pool.groups if group.recipe.sequence]
     live_sequences = 1 if stage.concurrency else max((each.live for each in sequences), default=1)
@@ -114,8 +131,7 @@ def stage_orders(
         duration_ns=stage.duration_ns,
         seed=stage.seed,
     )
-    # A worker with no callers, or with no room under the cap, sits this stage out.
-    active = min(workers, stage.concurrency or stage.max_in_flight or workers)
+    active = _active_workers(stage, workers)
     orders: list[Order] = []
     for worker in range(workers):
         order = replace(whole, groups=own_groups(pool, worker, workers), workers=active)
@@ -130,10 +146,9 @@ def stage_orders(
             order,
             concurrency=share(stage.concurrency) if stage.concurrency else None,
             max_in_flight=share(stage.max_in_flight or OPEN_LOOP_MAX_IN_FLIGHT),
-            warmup_count=share(stage.warmup_count),
-            count=None if stage.count is None else share(stage.count),
+            warmup_count=_requests_of(stage.warmup_count, stage, worker, active),
+            count=stage.count and _requests_of(stage.count, stage, worker, active),
             live_sequences=max(share(live_sequences), 1),
         )
-        columns = (replay.times_ns, replay.groups) if replay else ()
-        orders.append((asdict(order), [column[worker::active].tobytes() for column in columns]))
+        orders.append((asdict(order), []))
     return orders

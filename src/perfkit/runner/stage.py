@@ -14,7 +14,7 @@ from perfkit.load.records import PHASE_BITS, Records
 from perfkit.runner.counters import CounterReader, Snapshot
 from perfkit.runner.description import stage_facts
 from perfkit.runner.dispatch import POLL_S, Dispatch
-from perfkit.runner.orders import stage_orders
+from perfkit.runner.orders import stage_orders, trace_orders
 from perfkit.runner.recheck import StageTotals
 from perfkit.runner.recording import Recording
 from perfkit.runner.rows import Judged
@@ -63,6 +63,8 @@ class StageRun:
         """A lost or failed worker is raised only after the rest is stored."""
         dispatch, facts = self._dispatch, self._recording.facts
         dispatch.prime(self._staged.baseline, self._stage.concurrency)
+        if replay := self._staged.replay:
+            dispatch.send_trace(trace_orders(self._stage, replay, len(dispatch.crew)))
         before = self._counters.read_settled(has_backlog=False, most_s=0.3)
         cpu_before_ns = time.process_time_ns()
         self._start()
@@ -93,18 +95,14 @@ class StageRun:
 
     def _start(self) -> None:
         stage, staged, dispatch = self._stage, self._staged, self._dispatch
-        trace_bytes = staged.replay.times_ns.nbytes if staged.replay else 0
-        slowest_link_ns = max(link.facts.clock_error_ns for link in dispatch.crew.links)
-        start_ns = dispatch.now_ns() + _LEAD_NS + 4 * slowest_link_ns + 20 * trace_bytes
-        self._facts = stage_facts(stage, staged.replay, start_ns)
+        lead_ns = _LEAD_NS + max(link.delay_ns for link in dispatch.crew.links)
+        self._facts = stage_facts(stage, staged.replay, dispatch.now_ns() + lead_ns)
         self._recording.facts.stages.append(self._facts)
         self._recording.save_facts()
         # Saving may have been slow, and a schedule that starts in the past would look like lag.
-        self._facts.start_ns = start_ns = max(start_ns, dispatch.now_ns() + _LEAD_NS)
+        self._facts.start_ns = start_ns = dispatch.now_ns() + lead_ns
         workers = len(dispatch.crew)
-        orders = stage_orders(
-            stage, staged.baseline.pool, staged.replay, start_ns, dispatch.timeout_ns, workers
-        )
+        orders = stage_orders(stage, staged.baseline.pool, start_ns, dispatch.timeout_ns, workers)
         for worker, order in enumerate(orders):
             try:
                 dispatch.crew.tell(worker, "stage", *order)
