@@ -1,12 +1,15 @@
 """`perfkit run`"""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
 import click
 
-from perfkit.cli.scenario_flags import flagged_scenario, scenario_flags
-from perfkit.errors import ExitCode
+from perfkit.cli.scenario_flags import MAX_PROCESSES, flagged_scenario, scenario_flags
+from perfkit.cli.worker import say
+from perfkit.errors import ExitCode, InputError
+from perfkit.load.cluster.address import DEFAULT_ADDRESS, Address
 
 # A wrong answer outranks a run that could not be trusted.
 _GRAVEST_FIRST = (ExitCode.FAILED, ExitCode.INTERRUPTED, ExitCode.UNTRUSTED, ExitCode.PASSED)
@@ -21,20 +24,53 @@ _GRAVEST_FIRST = (ExitCode.FAILED, ExitCode.INTERRUPTED, ExitCode.UNTRUSTED, Exi
     metavar="N",
     help="Make N runs in one folder, for `perfkit compare`.",
 )
-def command(out: Path | None, processes: int, repeat: int, **flags: Any) -> int:
+@click.option(
+    "--workers",
+    type=click.IntRange(1, MAX_PROCESSES),
+    metavar="N",
+    help="Wait for N of `perfkit worker`, and share the load among them.",
+)
+@click.option(
+    "--listen",
+    metavar="HOST:PORT",
+    help=f"Where those workers join.  [default: {DEFAULT_ADDRESS}]",
+)
+def command(
+    out: Path | None,
+    processes: int,
+    repeat: int,
+    workers: int | None,
+    listen: str | None,
+    **flags: Any,
+) -> int:
     """Run SCENARIO, a file or the name of a shipped one, and check every answer."""
+    if listen is not None and not workers:
+        raise InputError("--listen is where workers join. Add --workers N, or remove it.")
+    if workers and processes > 1:
+        raise InputError(
+            "--workers and --processes do not go together. A worker is one process, so start "
+            "one for each core and count them all in --workers."
+        )
+    address = DEFAULT_ADDRESS if listen is None else Address.parse(listen, "--listen")
     scenario = flagged_scenario(**flags)
 
     from perfkit.cli.progress_display import progress_display
     from perfkit.report.terminal import print_summary
+    from perfkit.runner.distributed import remote_workers
     from perfkit.runner.run import repeats, run_scenario
+    from perfkit.store.writer import check_destination
 
+    check_destination(out)
     exit_codes = []
-    for each, folder in repeats(scenario, out, repeat):
-        with progress_display() as progress:
-            run = run_scenario(each, folder, processes=processes, progress=progress)
-        print_summary(run.summary, run.folder)
-        exit_codes.append(ExitCode(run.summary.exit_code))
-        if run.folder.facts.state != "finished":
-            break
+    cluster = remote_workers(scenario, workers, address, say) if workers else None
+    with cluster or contextlib.nullcontext() as source:
+        for each, folder in repeats(scenario, out, repeat):
+            with progress_display() as progress:
+                run = run_scenario(
+                    each, folder, processes=processes, workers=source, progress=progress
+                )
+            print_summary(run.summary, run.folder)
+            exit_codes.append(ExitCode(run.summary.exit_code))
+            if run.folder.facts.state != "finished":
+                break
     return min(exit_codes, key=_GRAVEST_FIRST.index)
