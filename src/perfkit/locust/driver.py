@@ -1,0 +1,209 @@
+"""Sends a scenario's requests a call at a time, and checks each answer.
+
+It uses plain sockets on both protocols, which gevent can patch. grpcio's would hang under it.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from time import monotonic_ns
+
+from perfkit.errors import InputError, RunError
+from perfkit.load.orders import NUMBERS_PER_WORKER
+from perfkit.runner import staging
+from perfkit.runner.oracle import OnnxOracle
+from perfkit.runner.reference_server import reference_server
+from perfkit.runner.servers import Server, meet, model_names, require_alike, wire_options
+from perfkit.scenario.fields import suggest
+from perfkit.scenario.model import Scenario, stages_of, where
+from perfkit.scenario.saving import scrubbed, secrets_of
+from perfkit.units import NS_PER_MS, NS_PER_S
+from perfkit.verify.baseline import Answer, take_baseline
+from perfkit.verify.ledger import Case, Sent, describe
+from perfkit.verify.problems import Problem
+from perfkit.wire.blocking import BlockingConnection
+from perfkit.wire.calls import ID_FORMAT, MAX_REPLY_BYTES, TIMEOUT, Failure, Reply
+from perfkit.wire.codec import decoder, encoder
+from perfkit.wire.endpoint import Endpoint
+from perfkit.wire.options import WireOptions
+from perfkit.workload.payloads import Payload
+from perfkit.workload.pool import Pool
+from perfkit.workload.recipe import recipes_of
+from perfkit.workload.schedule import weighted_groups
+
+_MOST_FAILURE_CHARACTERS = 300
+
+
+@dataclass(frozen=True)
+class Result:
+    protocol: str
+    name: str
+    latency_ms: float | None
+    reply_bytes: int
+    failure: str = ""  # The same for every failure of one cause.
+    detail: str = ""  # About this one.
+
+
+@contextlib.contextmanager
+def open_driver(scenario: Scenario, users: int, worker: int) -> Iterator["Driver"]:
+    """Takes the baseline. `worker` keeps the request ids of several processes apart."""
+    _require_supported(scenario)
+    with contextlib.ExitStack() as stack:
+        servers = []
+        for target in scenario.target:
+            reference = None
+            if target.is_reference:
+                names = [model.name for model in model_names(scenario)]
+                reference = stack.enter_context(reference_server(target, names))
+            servers.append(meet(scenario, target, reference))
+        require_alike(scenario, servers)
+        yield Driver(scenario, servers, users, worker, stack)
+
+
+class _Line:
+    """To one target: the payloads as it takes them, and a connection for each call in flight."""
+
+    def __init__(self, endpoint: Endpoint, options: WireOptions, pool: Pool) -> None:
+        self.endpoint = endpoint
+        encode = encoder(endpoint, options)
+        self._encoded = {key: encode(each.request, None) for key, each in pool.payloads.items()}
+        self._idle: list[BlockingConnection] = []
+
+    def call(self, payload_id: int, number: int, timeout_s: float) -> Answer:
+        idle, message = self._idle, self._encoded[payload_id](ID_FORMAT % number)
+        connection = idle.pop() if idle else BlockingConnection(self.endpoint, MAX_REPLY_BYTES)
+        sent_ns = monotonic_ns()
+        try:
+            result = connection.call(message, timeout_s)
+        except BaseException:  # Its user was stopped, and the reply must not go to another.
+            connection.close()
+            raise
+        idle.append(connection)
+        return Answer(payload_id, number, monotonic_ns() - sent_ns, result)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+
+class Driver:
+    def __init__(
+        self,
+        scenario: Scenario,
+        servers: Sequence[Server],
+        users: int,
+        worker: int,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        if decoupled := [model.name for model in servers[0].models.values() if model.decoupled]:
+            raise _unsupported(scenario, f"a decoupled model, as {decoupled[0]!r} is", "model")
+        self._scenario = scenario
+        self._secrets = secrets_of(scenario)
+        self._timeout_s = scenario.load.timeout_ns / NS_PER_S
+        self._numbers = itertools.count(worker * NUMBERS_PER_WORKER)
+
+        options, recipes = wire_options(scenario, servers), recipes_of(scenario, servers[0].models)
+        if in_sequence := [recipe for recipe in recipes if recipe.sequence]:
+            raise _unsupported(scenario, f"a sequence, as {in_sequence[0].name!r} is", "requests")
+        in_flight = max(users, staging.most_in_flight(scenario))
+        pool, _ = staging.pool_for(scenario, recipes, stages_of(scenario)[0], in_flight, 0)
+        staging.require_sendable(scenario, pool, options)
+        self._lines = [
+            stack.enter_context(contextlib.closing(_Line(each.control.endpoint, options, pool)))
+            for each in servers
+        ]
+        self._take_baseline(pool, options)
+        staged = staging.Staged(None, self._baseline, None)
+        self.findings = [*self._baseline.findings, *staging.pool_findings(staged, users)]
+
+        groups = self._baseline.pool.groups
+        self._names = [group.recipe.name for group in groups]
+        self._mix = weighted_groups([group.weight for group in groups], scenario.seed, worker)
+        self._line_turns = itertools.cycle(self._lines)
+        # Each process knows every payload's answer, and starts at another place among them.
+        self._payload_turns = [
+            itertools.islice(itertools.cycle(ids), worker * max(users, 1) % len(ids), None)
+            for ids in (group.first_ids for group in groups)
+        ]
+
+    def send(self, request: str | None) -> Result:
+        if request is not None and request not in self._names:
+            raise InputError(
+                f"{where(self._scenario, 'requests')}: no request is named {request!r}. "
+                f"{suggest(request, self._names, 'requests')}"
+            )
+        group = next(self._mix) if request is None else self._names.index(request)
+        payload = self._baseline.pool.payloads[next(self._payload_turns[group])]
+        line = next(self._line_turns)
+        answer = line.call(payload.id, next(self._numbers), self._timeout_s)
+        failure, detail = (scrubbed(text, self._secrets) for text in self._judge(payload, answer))
+        return Result(
+            protocol=line.endpoint.scheme,
+            name=f"{payload.name} at {line.endpoint.address}" if self._lines[1:] else payload.name,
+            latency_ms=answer.latency_ns / NS_PER_MS,
+            reply_bytes=len(answer.result.body) if isinstance(answer.result, Reply) else 0,
+            failure=failure[:_MOST_FAILURE_CHARACTERS],
+            detail=detail,
+        )
+
+    def _take_baseline(self, pool: Pool, options: WireOptions) -> None:
+        scenario, line = self._scenario, self._lines[0]
+        answers: list[Answer] = []
+
+        def send_alone(payload_id: int) -> list[Answer]:
+            answers.append(answer := line.call(payload_id, next(self._numbers), self._timeout_s))
+            if isinstance(answer.result, Failure) and answer.result.status == TIMEOUT:
+                raise RunError(
+                    f"{line.endpoint.url} gave {answer.result} to a request sent alone. "
+                    "Read its log, or raise `load.timeout`."
+                )
+            return [answer]
+
+        path, place = scenario.checks.oracle, where(scenario, "checks", "oracle")
+        oracle = OnnxOracle(path, scenario.model.name, place) if path else None
+        self._baseline = take_baseline(
+            pool, send_alone, decoder(options), scenario.checks, scenario.pool.baseline_ns, oracle
+        )
+        staging.require_accepted(pool, answers)
+
+    def _judge(self, payload: Payload, answer: Answer) -> tuple[str, str]:
+        """A Result's `failure` and `detail`."""
+        if isinstance(answer.result, Failure):
+            kind = "hang" if answer.result.status == TIMEOUT else "request-errors"
+            # Triton quotes the id, which would give each refusal a line of its own in Locust.
+            text = str(answer.result).replace((ID_FORMAT % answer.number).decode(), "...")
+            return f"{kind}: {text}", ""
+        problem = self._baseline.verifier.check(payload, answer.result, answer.number)
+        if problem is None or not problem.is_error:
+            return "", ""
+        output = f" in output {problem.output!r}" if problem.output else ""
+        return f"{problem.kind}{output}", f"{problem.kind}: {self._describe(problem, payload)}."
+
+    def _describe(self, problem: Problem, payload: Payload) -> str:
+        owner = problem.owner and self._baseline.pool.payloads[problem.owner.payload_id]
+        return describe(Case(_sent(payload), problem, _sent(owner) if owner else None))
+
+
+def _sent(payload: Payload) -> Sent:
+    return Sent(f"payload {payload.id} ({payload.name})", payload.name, payload.id, 0)
+
+
+def _require_supported(scenario: Scenario) -> None:
+    transport, load = scenario.transport, scenario.load
+    for is_used, what, key in (
+        (transport.streaming, "a gRPC stream", "transport.streaming"),
+        (transport.shares_memory, "shared memory", "transport.tensors"),
+        (transport.grpc_client == "grpcio", "grpcio", "transport.grpc_client"),
+        (load.trace, "a trace", "load.trace"),
+        (len(load.batch_size) > 1, "a sweep of batch sizes", "load.batch_size"),
+    ):
+        if is_used:
+            raise _unsupported(scenario, what, key)
+
+
+def _unsupported(scenario: Scenario, what: str, key: str) -> InputError:
+    return InputError(
+        f"{where(scenario, *key.split('.'))}: InferenceUser does not support {what}. "
+        "Use `perfkit run` for this scenario; `--workers` shares it among machines."
+    )
