@@ -104,10 +104,11 @@ def _agree(baseline: Baseline, answer: Answer, under_load: Reply) -> bool:
     payload, verifier = baseline.pool.payloads[answer.payload_id], baseline.verifier
     responses, problem = verifier.read(payload, answer.result)
     now, then = outputs_of(payload, responses), outputs_of(payload, verifier.decode(under_load))
-    checks = {name: verifier.value_checks.get(output_key(payload, name)) for name in now}
-    return problem is None and all(
-        not check.has_own_limits
-        and check.agree(rows_of(payload, now[name]), rows_of(payload, then[name]))
-        for name, check in checks.items()
-        if check and not check.discrete and name in then
+    checks = [verifier.value_checks.get(output_key(payload, name)) for name in now if name in then]
+    if problem or any(check and check.has_own_limits for check in checks):
+        return False
+    return all(
+        check.agree(rows_of(payload, now[check.name]), rows_of(payload, then[check.name]))
+        for check in checks
+        if check and not check.discrete
     )

@@ -182,14 +182,15 @@ def _no_such_model(
 
 
 def _unreachable(control: ControlPlane, error: ControlError) -> Exception:
-    url, failure = control.endpoint.url, error.failure
+    endpoint, failure = control.endpoint, error.failure
+    url = endpoint.url
     if failure.is_unauthorised:
         return InputError(f"{url} did not let perfkit in ({error}). Check `target.headers`.")
     if "certificate was not accepted" in failure.text:
         fix = "Give its authority as `target.tls.ca`, and use the host name in the certificate."
-    elif "certificate" in failure.text:
+    elif "certificate" in failure.text or (endpoint.is_secure and failure.status == "HTTP 400"):
         fix = "It may want a client certificate: set `target.tls.cert` and `key`."
-    elif failure.text != "connection refused" and (working := working_url(control.endpoint)):
+    elif failure.text != "connection refused" and (working := working_url(endpoint)):
         fix = f"That port speaks another protocol: use {working}."
     elif failure.status in (CONNECTION, TIMEOUT):
         fix = (

@@ -73,8 +73,10 @@ class ValueCheck:
         self._typical_norm = float(np.median([each.norm for each in around]))
         self._value_span = max(peaks)
         self.inputs = len(distinct)
+        # A constant may still come in a few versions, one for each batch size's rounding.
+        alike_share = _ALIKE_SHARE if self._distinct_share < 0.5 and not discrete else 0
         self.is_constant = len(self._owners) == 1 or all(
-            each.mean_spread <= _CONSTANT_SHARE * each.norm for each in around
+            each.mean_spread <= max(alike_share, _CONSTANT_SHARE) * each.norm for each in around
         )
 
     @property

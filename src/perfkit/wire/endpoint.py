@@ -5,6 +5,7 @@ import ipaddress
 import ssl
 import tempfile
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -83,8 +84,11 @@ class Endpoint:
         return f"{self.scheme}://{self.address}"
 
     def ssl_context(self) -> ssl.SSLContext | None:
-        if not self.is_secure:
-            return None
+        return self._ssl_context if self.is_secure else None
+
+    @cached_property
+    def _ssl_context(self) -> ssl.SSLContext:
+        """Kept, since loading the system's authorities takes tens of milliseconds."""
         context = ssl.create_default_context(cadata=self.ca_pem or None)
         context.set_alpn_protocols(["h2" if self.is_grpc else "http/1.1"])
         context.check_hostname = self.verify and self.verify_host

@@ -1,0 +1,65 @@
+"""Runs scenarios for tests: in this process without reports, or through the command line."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from perfkit.runner.job import open_job
+from perfkit.scenario.model import Scenario, stages_of
+
+PERFKIT = [sys.executable, "-m", "perfkit"]
+PROTOCOLS = ["http", "grpc"]
+
+
+def run(folder, **keys):
+    """Each call gets a run folder of its own under `folder`."""
+    scenario = Scenario.from_dict(keys)
+    with open_job(scenario, Path(tempfile.mkdtemp(dir=folder))) as job:
+        for stage in stages_of(scenario):
+            job.run_stage(stage)
+        return job.finish(reports=False)
+
+
+def write_scenario(folder, **keys):
+    path = Path(folder, "scenario.yaml")
+    path.write_text(json.dumps(keys, indent=1))  # JSON is YAML.
+    return path
+
+
+def cli(*arguments, **options):
+    command = [*PERFKIT, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=150, **options)
+
+
+def errors(run):
+    return {finding.kind for finding in run.summary.findings if finding.severity == "error"}
+
+
+def kinds(run):
+    return {finding.kind for finding in run.summary.findings}
+
+
+def finding(run, kind):
+    found = [each for each in run.summary.findings if each.kind == kind]
+    assert found, f"no {kind} among {run.summary.findings}"
+    return found[0]
+
+
+def assert_all_right(run):
+    """A busy test machine may leave an open loop client-bound; that says nothing of the answers."""
+    assert not errors(run) - {"client-bound"}, run.summary.findings
+    for stage in run.summary.stages:
+        assert stage.counts.ok == stage.counts.total > 0
+
+
+def assert_values_checked(run):
+    assert "values-unchecked" not in kinds(run), run.summary.findings
+    assert all(each.checked for each in run.folder.facts.baselines[0].outputs)
+
+
+def rows(run, phase="measured"):
+    """A pandas frame in the order of sending; every phase with None."""
+    frame = run.folder.requests().to_pandas().sort_values(["worker", "seq"])
+    return frame[frame.phase == phase] if phase else frame
