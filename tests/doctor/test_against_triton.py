@@ -122,9 +122,9 @@ def test_a_failed_start_has_one_cause_for_each_model(tmp_path):
     arguments, environment = triton_command()
     ports = zip(("http", "grpc", "metrics"), free_ports(3), strict=True)
     arguments += [f"--model-repository={models}", *(f"--{s}-port={port}" for s, port in ports)]
-    done = subprocess.run(arguments, env=environment, capture_output=True, timeout=150)
     whole, table = tmp_path / "whole.log", tmp_path / "table.log"
-    whole.write_bytes(done.stdout + done.stderr)
+    with whole.open("wb") as output:
+        subprocess.run(arguments, env=environment, stdout=output, stderr=output, timeout=150)
     table.write_bytes(b"\n".join(x for x in whole.read_bytes().splitlines() if x.startswith(b"|")))
 
     for log in (whole, table):
@@ -138,10 +138,14 @@ def test_a_failed_start_has_one_cause_for_each_model(tmp_path):
 
 def test_a_busy_server_is_healthy_until_a_model_hangs_and_another_dies(tmp_path):
     models = tmp_path / "models"
+    go_on = tmp_path / "go on"
     mixed = CONFIG.replace("[4]", "[-1]") + "dynamic_batching { max_queue_delay_microseconds: 900 }"
     Case(None, mixed).write(models / "echo")
     for name, action in (
-        ("hangs", "import time; time.sleep(600)"),
+        (
+            "hangs",
+            f"import os, time\n        while not os.path.exists({str(go_on)!r}): time.sleep(0.05)",
+        ),
         ("dies", "import os; os._exit(1)"),
     ):
         source = SOURCE.replace("        xs =", f"        {action}\n        xs =")
@@ -168,5 +172,6 @@ def test_a_busy_server_is_healthy_until_a_model_hangs_and_another_dies(tmp_path)
         (hang,) = errors(diagnose(triton.log))
         assert hang.cause == "inference-hang"
         assert "'hangs'" in hang.message
+        go_on.touch()
 
         assert explain_error(infer(triton, "dies")).cause == "python-stub-died"

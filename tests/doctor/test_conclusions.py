@@ -91,6 +91,21 @@ def test_an_unknown_error_is_shown_and_given_no_cause(text, read_logs):
     assert "moon" in "\n".join(finding.evidence["lines"])
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "-- Performing Test HAVE_PTHREAD - Failed",
+        "[ 91%] Building CXX object common-error.dir/src/error.cc.o",
+        "frame #0: c10::Error::Error(c10::SourceLocation)",
+        "| exit_on_error | 1 |",
+        "12 passed, 0 failed",
+        "| old | 1 | UNAVAILABLE: unloaded |",
+    ],
+)
+def test_lines_that_only_sound_like_errors(line, read_logs):
+    assert read_logs(f"{stamp()} started\n{line}\n") == []
+
+
 def test_many_unknown_errors_are_counted_rather_than_listed(read_logs):
     findings = read_logs("".join(error(f"fault {'z' * n}") + "\n" * 3 for n in range(1, 41)))
     assert (len(findings), sum(finding.count for finding in findings)) == (20, 40)

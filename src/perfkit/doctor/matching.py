@@ -23,8 +23,7 @@ def matches_in(entry: Entry) -> list[Match]:
     squashed = squash(window)
     found = [match for rule in all_rules() if (match := _first_match(rule, window, squashed))]
     own = [match for match in found if match.start < len(entry.text)]
-    goes_on = entry.is_stamped or entry.text.endswith(":")
-    if entry.alarm == "error" and goes_on and all(m.rule.role == "fact" for m in own):
+    if entry.alarm == "error" and all(m.rule.role == "fact" for m in own):
         # The message goes on over further lines, as a traceback does.
         own += [match for match in found if _may_continue(entry, match)]
     if entry.alarm != "error":
@@ -59,12 +58,13 @@ def merged_values(all_values: Iterable[Values]) -> Values:
 
 
 def _may_continue(entry: Entry, match: Match) -> bool:
+    # Where a terminal wrapped the line, the next one has no alarm of its own.
+    next_line = entry.following.partition("\n")[0]
+    is_wrapped = match.start <= len(entry.text) + len(next_line) and alarm_of(next_line) != "error"
     if match.rule.role == "symptom":
-        # Only in a line that a terminal wrapped: the next one then has no alarm of its own.
-        next_line = entry.following.partition("\n")[0]
-        is_next = match.start <= len(entry.text) + len(next_line)
-        return entry.is_load_failure and is_next and alarm_of(next_line) != "error"
-    return match.rule.role == "failure" and not match.rule.follows
+        return entry.is_load_failure and is_wrapped
+    is_open = entry.is_stamped or entry.text.endswith(":") or is_wrapped
+    return match.rule.role == "failure" and not match.rule.follows and is_open
 
 
 def _covers(earlier: Match, match: Match) -> bool:

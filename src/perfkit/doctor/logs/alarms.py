@@ -19,7 +19,7 @@ _FAILED = re.compile(
 )
 # In a line with no level of its own, these stand for one.
 _ERROR = re.compile(
-    rf"{_EXCEPTION}|(?:^|[\s\]:])(?:[Ff]atal )?[Ee]rror(?: \w{{1,8}}\d| Code \d+)?: ?\S"
+    rf"{_EXCEPTION}|(?:^|[\s\]:])(?:[Ff]atal )?[Ee]rror(?: \w{{1,8}}\d| Code \d+)?: ?[^\s:]"
     r"|(?:^|[\s\[|:-])(?:ERROR|FATAL|CRITICAL)(?:[\]:|]| +\S)|\[(?:[EF]|err|error|fatal)\] "
     r"|: [EF] \S+:\d+\] |^[EF]\d{4} |\blevel=(?:error|fatal)|^CMake Error|^panic: "
     r"|^(?:Killed|Aborted|Bus error)$|OOMKilled|Error response from daemon|^curl: \(\d+\)"
@@ -29,7 +29,9 @@ _ERROR = re.compile(
 _DOUBTFUL = re.compile(
     rf"^\W{{0,3}}(?:[Ff]ailed to|[Uu]nable to|[Ee]rror\b)|{re.escape(TRACEBACK)}|{_EXCEPTION}"
 )
-_DOUBTFUL_WITHOUT_LEVEL = re.compile(r"(?<![\w\"'])(?<!\b0 )(?:[Ff]ailed|FAILED)\b(?![\"']|: 0\b)")
+_DOUBTFUL_WITHOUT_LEVEL = re.compile(
+    r"(?<![\w\"'])(?<!\b0 )(?<! - )(?:[Ff]ailed|FAILED)\b(?![\"']|: 0\b)"
+)
 # Each line that the patterns above can match holds one of these, in lower case.
 _HINTS = (
     *("err", "fail", "exception", "unable to", "unavailable", "statuscode", "traceback", "kill"),
