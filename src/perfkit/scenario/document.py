@@ -94,6 +94,11 @@ class Document:
                 yield path, value
 
 
+def escaped(text: str) -> str:
+    """How to write `text` as a value, so that no part of it reads the environment."""
+    return VARIABLE.sub(lambda match: "$" + match.group(), text)
+
+
 def find_key(node: Any, step: str | int) -> str | int | None:
     """The key under which `node` holds `step`, whatever its letter case."""
     if isinstance(node, list):
