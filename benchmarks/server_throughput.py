@@ -1,22 +1,20 @@
 """The reference server's throughput beside real Triton's, on the same Python echo model.
 
-perf_analyzer sends the load, and each server's own statistics count it. The servers take turns,
-so that both meet the same noise, and each figure is the median of its rounds.
+The load comes from perfkit, which checks every answer and leaves the servers most of the CPU.
+The servers take turns, so that both meet the same noise. Each figure is the median of its rounds.
 """
 
 import argparse
 import contextlib
 import itertools
 import statistics
-import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
 
+import perfkit
 from testbed import reference, triton
-from testbed.peers import perf_analyzer_command
 
 ECHO = """
     import triton_python_backend_utils as pb_utils
@@ -46,39 +44,27 @@ def answered(server, model):
     return server.statistics(model)["inference_stats"]["success"]["count"]
 
 
-@contextlib.contextmanager
-def load(server, protocol, model, elements, in_flight):
-    """Yields once requests are flowing."""
-    before = answered(server, model)
-    arguments = ["-m", model, "-i", protocol, "-u", server.address(protocol)]
-    arguments += ["--shape", f"x:{elements}", "--concurrency-range", str(in_flight)]
-    arguments += ["--measurement-interval", "60000", "--max-trials", "1"]
-    with subprocess.Popen(
-        [*perf_analyzer_command(), *arguments], stdout=subprocess.DEVNULL
-    ) as client:
-        try:
-            while answered(server, model) < before + 10 * in_flight:
-                if client.poll() is not None:
-                    raise RuntimeError(f"perf_analyzer exited with {client.returncode}")
-                time.sleep(0.05)
-            yield
-        finally:
-            client.kill()
-
-
 def measure(server, protocol, model, elements, in_flight, seconds):
-    """Requests a second, and the server's CPU microseconds for each."""
-    with load(server, protocol, model, elements, in_flight):
-        count, spent_s, start_s = answered(server, model), cpu_s(server), time.monotonic()
-        time.sleep(seconds)
-        count = answered(server, model) - count
-        return count / (time.monotonic() - start_s), (cpu_s(server) - spent_s) / count * 1e6
+    """Correct answers a second, and the server's CPU microseconds for each request."""
+    scenario = {
+        "target": server.url(protocol),
+        "model": model,
+        "requests": [{"name": "echo", "inputs": {"x": [1, elements]}}],
+        "load": {"concurrency": in_flight, "warmup": "0.3s", "duration": f"{seconds}s"},
+    }
+    count, spent_s = answered(server, model), cpu_s(server)
+    with tempfile.TemporaryDirectory() as folder:
+        run = perfkit.run(scenario, Path(folder, "run"))
+        if run.verdict == "fail":
+            raise RuntimeError(f"{server.url(protocol)} failed: {run.summary['findings']}")
+        rate = run.summary["stages"][0]["requests_per_s"]
+    return rate, (cpu_s(server) - spent_s) / (answered(server, model) - count) * 1e6
 
 
 def main():
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--quick", action="store_true", help="one short round of each case")
-    rounds, seconds = (1, 1.0) if flags.parse_args().quick else (3, 3.0)
+    rounds, seconds = (1, 1.0) if flags.parse_args().quick else (3, 2.0)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         repository = Path(folder, "models")
         for name, config in MODELS.items():
