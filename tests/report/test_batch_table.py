@@ -2,6 +2,8 @@ import csv
 import io
 
 import pytest
+from google.protobuf import json_format, text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from perfkit.report.deployment import Deployment, deployment_of
 from perfkit.report.files import write_reports
@@ -105,14 +107,25 @@ def test_labels_come_before_the_models_parameters():
 
 
 @pytest.mark.parametrize(
-    ("parameters", "precision"),
-    [({"precision_mode": "FP16"}, "FP16"), ({"precision": "trt_fp16"}, "FP16"), ({}, "unknown")],
+    ("name", "parameters", "precision"),
+    [
+        ("tensorrt", {"precision_mode": "FP16"}, "FP16"),
+        ("config", {"precision": "trt_fp16"}, "FP16"),
+        ("tensorrt", {}, "unknown"),
+    ],
 )
-def test_an_execution_accelerator_is_read(parameters, precision):
-    found = deployment(
-        accelerated({"name": "min_shape"}, {"name": "tensorrt", "parameters": parameters})
-    )
+def test_an_execution_accelerator_is_read(name, parameters, precision):
+    found = deployment(accelerated({"name": "min_shape"}, {"name": name, "parameters": parameters}))
     assert (found.accelerator, found.precision) == ("TensorRT", precision)
+
+
+def test_the_keys_are_those_of_tritons_own_schema():
+    pbtxt = """instance_group { kind: KIND_CPU }
+    parameters { key: "device" value { string_value: "Xeon" } }
+    optimization { execution_accelerators { cpu_execution_accelerator { name: "openvino" } } }"""
+    message = text_format.Parse(pbtxt, ModelConfig())
+    config = json_format.MessageToDict(message, preserving_proto_field_name=True)
+    assert deployment(config) == Deployment("m", "Xeon", "unknown", "OpenVINO")
 
 
 def test_a_plan_names_its_accelerator_but_not_its_precision():

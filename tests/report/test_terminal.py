@@ -60,6 +60,11 @@ def test_80_columns_lose_no_figure(rendered, kind, monkeypatch):
     assert sorted(re.findall(r"\d[\d,.]*", fitted)) == sorted(re.findall(r"\d[\d,.]*", piped))
 
 
+def test_a_piped_sweep_closes_up_to_80_columns(rendered):
+    rows = [line for line in printed(*rendered("capacity")).splitlines() if ": rate " in line]
+    assert len(rows) == 5 and max(map(len, rows)) <= 80
+
+
 def test_a_pipe_gets_whole_messages_and_no_colour(rendered):
     folder, summary = rendered("failing")
     text = printed(folder, summary)

@@ -23,6 +23,8 @@ _STYLES: dict[Tone, str] = {"": "", "good": "green", "bad": "red", "warn": "yell
 # GitHub Actions obeys a line of a job's output that starts with two colons.
 _CI_COMMAND = re.compile(r"^(\s*)::")
 _UNBOUNDED = 100_000
+_USUAL_WIDTH = 80
+_MOST_ROWS = 500
 _WIDEST_PROSE = 100
 _NARROWEST_WORDS = 11
 
@@ -65,6 +67,7 @@ class Page:
         self._add(Text(_one_line(text)))
 
     def table(self, table: Table) -> None:
+        table = table.first(_MOST_ROWS)
         self.gap()
         self.paragraph("", lead=table.title)
         rows = [[_one_line(cell.text) for cell in row.cells] for row in table.rows]
@@ -115,7 +118,10 @@ def _fit(table: Table, rows: list[list[str]], room: int) -> tuple[list[int], int
     narrow = [
         max(width, *map(len, title.split())) for width, title in zip(contents, titles, strict=True)
     ]
-    for widths, gap in ((natural, 2), (narrow, 2), (narrow, 1)):
+    if room == _UNBOUNDED:  # A pipe may still end in a terminal, so close up if that is enough.
+        tight, loose = (sum(natural) + gap * (len(natural) - 1) for gap in (1, 2))
+        return natural, 1 if tight <= _USUAL_WIDTH < loose else 2
+    for widths, gap in ((natural, 2), (narrow, 2), (natural, 1), (narrow, 1)):
         if sum(widths) + gap * (len(widths) - 1) <= room:
             return widths, gap
     wordy = [place for place, column in enumerate(table.columns) if not column.numeric]

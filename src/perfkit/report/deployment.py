@@ -51,12 +51,12 @@ def _execution_accelerator(config: dict[str, Any]) -> tuple[str, str]:
         return "", ""
     key = f"{'cpu' if 'KIND_CPU' in kinds else 'gpu'}_execution_accelerator"
     for entry in _items(_at(config, "optimization", "execution_accelerators", key)):
+        parameters = _at(entry, "parameters")
+        mode = str(_at(parameters, "precision_mode") or _at(parameters, "precision") or "").upper()
+        if mode.startswith("TRT_"):  # The PaddlePaddle backend's way, under any name.
+            return "TensorRT", mode.removeprefix("TRT_")
         if name := _ACCELERATORS.get(str(_at(entry, "name"))):
-            # The PaddlePaddle backend spells it `precision: trt_fp16`.
-            mode = _at(entry, "parameters", "precision_mode") or _at(
-                entry, "parameters", "precision"
-            )
-            return name, str(mode or "").upper().removeprefix("TRT_")
+            return name, mode
     return "", ""
 
 

@@ -145,5 +145,8 @@ def _remarks(stages: Sequence[StageSummary]) -> list[str]:
         if any(problems):
             remarks.append(f"Stage {stage.stage}: {'; '.join(filter(None, problems))}.")
     if any(stage.counts.failed for stage in stages):
-        remarks.append("Throughput and latency cover correct answers only.")
+        remarks.append(
+            "Throughput and latency cover correct answers only. These counts leave out the "
+            "warm-up, which the findings take in."
+        )
     return remarks
