@@ -1,0 +1,37 @@
+"""`perfkit capacity`"""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from perfkit.cli.scenario_flags import flagged_scenario, scenario_flags
+from perfkit.textfiles import printable
+
+
+@click.command("capacity")
+@scenario_flags
+def command(out: Path | None, processes: int, **flags: Any) -> int:
+    """Find the highest Poisson rate at which SCENARIO meets its thresholds.
+
+    The search starts from the scenario's `rate`. Each probe lasts its `duration`, or longer where
+    a percentile needs more samples.
+    """
+    scenario = flagged_scenario(**flags)
+
+    from perfkit.cli.progress_display import progress_display
+    from perfkit.report.terminal import print_summary
+    from perfkit.runner.capacity.bracket import Probe
+    from perfkit.runner.capacity.search import find_capacity
+
+    def show(probe: Probe) -> None:
+        line = f"  {probe.rate:g} requests/s: {probe.reason or 'passed.'}"
+        with contextlib.suppress(OSError):  # A closed terminal must not cost the run.
+            print(printable(line), file=sys.stderr)  # A live bar redirects this stream.
+
+    with progress_display() as progress:
+        run = find_capacity(scenario, out, processes=processes, progress=progress, on_probe=show)
+    print_summary(run.summary, run.folder)
+    return run.summary.exit_code

@@ -1,0 +1,1 @@
+"""The search for the highest Poisson rate that meets a scenario's thresholds."""

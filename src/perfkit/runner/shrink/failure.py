@@ -1,0 +1,141 @@
+"""The failure to keep while all else is cut away, and the load under which the run met it."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from perfkit.analysis.records import Records
+from perfkit.analysis.summary import Summary
+from perfkit.analysis.verdict import WRONG_ANSWERS
+from perfkit.errors import InputError
+from perfkit.findings import Finding
+from perfkit.runner.refusals import HANG, REQUEST_ERRORS, SERVER_LOST
+from perfkit.store.facts import StageFacts
+from perfkit.store.folder import RunFolder
+from perfkit.store.schema import EVIDENCE, Outcome
+from perfkit.tensors import Shape
+from perfkit.units import NS_PER_S
+from perfkit.verify.collisions import MERGED_SHAPES
+
+BATCH_TOO_LARGE = "batch-too-large"
+# Those that explain others come first.
+KINDS = (MERGED_SHAPES, SERVER_LOST, *WRONG_ANSWERS, HANG, REQUEST_ERRORS, BATCH_TOO_LARGE)
+
+_EXAMPLE = re.compile(r"request \d+ \(.*?\): (?P<status>HTTP \d+|[A-Z_]{4,}\b)?:? ?(?P<text>.*)")
+_VARYING = re.compile(r"\[request id: [^\]]*\]|0x[0-9a-f]+|[0-9a-f-]{16,}|[\d,]*\d")
+_QUOTED = re.compile(r"""'[^']*'?|"[^"]*"?""")
+_ERROR_CHARACTERS = 200
+_MOST_IN_FLIGHT = 1_024
+
+
+def stops_the_server(finding: Finding) -> bool:
+    return finding.evidence.get("state") in ("stuck", "frozen", "gone")
+
+
+def error_words(finding: Finding, without_quotes: bool = False) -> list[str] | None:
+    """The parts of its error that stay the same. None if the server sent no error, as when a
+    connection broke."""
+    example = " ".join(next(iter(finding.evidence.get("examples", ())), "").split())
+    match = _EXAMPLE.match(example)
+    if match is None or not match["status"]:
+        return None
+    text = match["text"][:_ERROR_CHARACTERS]
+    text = _QUOTED.sub("0", text) if without_quotes else text
+    return [words for part in _VARYING.split(text) if (words := part.strip(" ."))]
+
+
+def same_failure(wanted: Finding, findings: Iterable[Finding]) -> Finding | None:
+    def signature(finding: Finding) -> tuple[object, ...]:
+        is_unexplained = finding.kind == REQUEST_ERRORS and not finding.cause
+        # A lost server is noticed through whichever model was asked next.
+        model = None if finding.kind == SERVER_LOST else finding.evidence.get("model")
+        detail = error_words(finding) if is_unexplained else finding.evidence.get("state")
+        return finding.kind, finding.cause, model, detail
+
+    return next((each for each in findings if signature(each) == signature(wanted)), None)
+
+
+def chosen_failure(folder: RunFolder, summary: Summary, kind: str | None) -> Finding:
+    found = [each for each in summary.findings if each.kind in KINDS]
+    found.sort(key=lambda each: (each.severity != "error", KINDS.index(each.kind), -each.count))
+    wanted = [each for each in found if (each.kind == kind if kind else each.severity == "error")]
+    if wanted:
+        return wanted[0]
+    if found:
+        kinds = ", ".join(dict.fromkeys(each.kind for each in found))
+        lack = f"no finding of kind {kind!r}" if kind else "only failures that it tolerated"
+        raise InputError(f"{folder.path} has {lack}. Give --kind one of: {kinds}.")
+    if summary.verdict == "pass":
+        raise InputError(f"{folder.path} passed, so there is no failure to shrink.")
+    is_slow = any(each.kind == "threshold" for each in summary.findings)
+    raise InputError(
+        f"{folder.path} has no wrong answer, error, hang or crash to shrink. {summary.reason}"
+        + " `perfkit capacity` finds the load at which the thresholds hold." * is_slow
+    )
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A request that the evidence names."""
+
+    request: str
+    shapes: frozenset[Shape]  # Of some or all of its inputs.
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    stage: StageFacts | None  # None if the run never got past its baseline.
+    batch_size: int | None
+    in_flight: int
+    seconds_between: float  # Of load, from one failure to the next.
+    slowest_answer_ns: int
+    suspects: list[Suspect]
+
+
+def circumstances_of(folder: RunFolder, records: Records, failure: Finding) -> Circumstances:
+    facts = folder.facts
+    everything = (records.alone, *records.stages)
+    slowest_ns = max(int(rows.wire_ns(rows.answered).max(initial=0)) for rows in everything)
+    suspects = _suspects(folder, failure)
+    outcome = {HANG: Outcome.TIMEOUT, **dict.fromkeys(WRONG_ANSWERS, Outcome.WRONG)}.get(
+        failure.kind, Outcome.ERROR
+    )
+    counts = [int(rows.ended_as(outcome).sum()) for rows in records.stages[: len(facts.stages)]]
+    if not counts or (not any(counts) and records.alone.ended_as(outcome).any()):
+        failed = records.alone.ended_as(outcome)
+        is_swept = any(each.batch_size for each in facts.baselines) and failed.any()
+        batch_size = int(records.alone.batch_size[failed][0]) if is_swept else None
+        return Circumstances(None, batch_size, 1, 0, slowest_ns, suspects)
+    number = failure.evidence.get("stages", [int(np.argmax(counts))])[-1]
+    stage, rows = facts.stages[number], records.stages[number]
+    end_ns, count = int(rows.done_ns.max(initial=stage.start_ns)), failure.count
+    if stops_the_server(failure) and counts[number]:
+        end_ns, count = int(rows.intended_ns[rows.ended_as(outcome)].min()), 1
+    seconds = (end_ns - stage.start_ns) / NS_PER_S / min(count, counts[number] or count)
+    peak = sum(worker.in_flight_peak for worker in stage.workers)
+    in_flight = stage.concurrency or min(max(peak, 2), _MOST_IN_FLIGHT)
+    return Circumstances(stage, stage.batch_size, in_flight, seconds, slowest_ns, suspects)
+
+
+def _suspects(folder: RunFolder, failure: Finding) -> list[Suspect]:
+    evidence = failure.evidence
+    if failure.kind == MERGED_SHAPES:
+        pairs = zip(evidence["colliding_requests"][0], evidence["shapes"], strict=False)
+        return [Suspect(name, frozenset([tuple(shape)])) for name, shape in pairs]
+    paths = [folder.path / file for file in evidence.get("files", ())]
+    if stops_the_server(failure):
+        kind = HANG if failure.kind == HANG else REQUEST_ERRORS
+        paths = sorted(
+            folder.path.glob(f"{EVIDENCE}/{kind}-*.json"), key=lambda p: (len(p.name), p)
+        )
+    suspects = []
+    for path in paths:
+        with contextlib.suppress(OSError, ValueError, KeyError):  # It only saves a few trials.
+            notes = json.loads(path.read_bytes())
+            inputs = (each for key, each in notes["tensors"].items() if key.startswith("input."))
+            suspects.append(Suspect(notes["request"], frozenset(tuple(t["shape"]) for t in inputs)))
+    return suspects

@@ -1,0 +1,209 @@
+"""Fills in reproduce.py for one case. Every outside text goes in as a Python literal."""
+
+import base64
+import io
+import pprint
+import shlex
+import textwrap
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from perfkit.analysis.verdict import WRONG_ANSWERS
+from perfkit.runner.oracle import OnnxOracle
+from perfkit.runner.shrink.failure import error_words
+from perfkit.runner.shrink.search import Found
+from perfkit.runner.shrink.variants import Chain, Keys, Variant, plain_array
+from perfkit.scenario.document import escaped
+from perfkit.scenario.model import Scenario, where
+from perfkit.scenario.requests import Input
+from perfkit.scenario.saving import saved_keys, scrubbed, secrets_of
+from perfkit.store.facts import RunFacts
+from perfkit.tensors import Tensor
+from perfkit.units import NS_PER_S
+from perfkit.verify.collisions import MERGED_SHAPES
+from perfkit.wire.options import WireOptions
+from perfkit.workload.draws import DEFAULT_TEXT_BYTES
+from perfkit.workload.payloads import Payload
+
+_TEMPLATE = Path(__file__).with_name("reproduce.py")
+_CASE_LINE = "CASE: dict[str, Any] = {}\n"
+_DATA_LINE = "DATA: list[str] = []\n"
+_COPIES = 16
+_MOST_EMBEDDED_BYTES = 8 * 1024**2
+_SHORTEST_S = 10
+_BASE64_LINE = 92
+
+
+class Script:
+    """`is_exact` embeds the run's own payloads even where the script could generate such data."""
+
+    def __init__(self, scenario: Scenario, found: Found, is_exact: bool) -> None:
+        self.withholds_data = False
+        self._scenario = scenario
+        self._found = found
+        self._data: list[str] = []
+        self._may_copy = scenario.checks.keep_tensors
+        path, place = scenario.checks.oracle, where(scenario, "checks", "oracle")
+        self._oracle = OnnxOracle(path, scenario.model.name, place) if path else None
+        self._is_exact = is_exact or self._oracle is not None
+        self._requests = [self._request(each) for each in found.case.variants]
+
+    @property
+    def holds_tensors(self) -> bool:
+        return bool(self._data)
+
+    def text(self, facts: RunFacts, options: WireOptions) -> str:
+        case = pprint.pformat(self._case(facts, options), width=100, compact=True, sort_dicts=False)
+        blobs = "".join(
+            "".join(f'    "{line}"\n' for line in textwrap.wrap(blob, _BASE64_LINE))[:-1] + ",\n"
+            for blob in self._data
+        )
+        head, _, rest = _TEMPLATE.read_text(encoding="utf-8").partition(_CASE_LINE)
+        rest = rest.replace(_DATA_LINE, f"DATA: list[str] = [\n{blobs}]\n") if blobs else rest
+        return f"{head}CASE: dict[str, Any] = \\\n{case}\n{rest}"
+
+    def _case(self, facts: RunFacts, options: WireOptions) -> Keys:
+        scenario, case = self._scenario, self._found.case
+        place = self._failing_target(facts)
+        saved = saved_keys(scenario)["target"]
+        saved = saved[place] if isinstance(saved, list) else saved
+        target = saved if isinstance(saved, dict) else {"url": saved}
+        server = facts.targets[min(place, len(facts.targets) - 1)]
+        about = {"seen_on": f"{server.server_name} {server.server_version}".strip()}
+        url = target["url"]
+        if scenario.target[place].is_reference:
+            url = "grpc://localhost:8001" if options.grpc else "http://localhost:8000"
+            about["start_the_server"] = self._serve_command(target)
+        if self._may_copy:  # A message may quote values.
+            about["seen_as"] = self._found.finding.message
+        secrets = secrets_of(scenario)
+        return {
+            "about": {key: scrubbed(text, secrets) for key, text in about.items()},
+            "failure": self._failure(),
+            "url": url,
+            "headers": target.get("headers", {}),
+            "tls": target.get("tls", {}),
+            "concurrency": case.concurrency,
+            "rate": case.rate,
+            # tritonclient sends more slowly than perfkit.
+            "seconds": max(2 * (scenario.load.duration_ns or 0) // NS_PER_S, _SHORTEST_S),
+            "timeout_s": scenario.load.timeout_ns / NS_PER_S,
+            "streaming": options.streaming,
+            "json_tensors": options.json_inputs,
+            "compression": None if options.compression == "none" else options.compression,
+            "requests": self._requests,
+        }
+
+    def _failing_target(self, facts: RunFacts) -> int:
+        urls, url = [each.url for each in facts.targets], self._found.finding.evidence.get("target")
+        return urls.index(url) if url in urls and len(urls) == len(self._scenario.target) else 0
+
+    def _serve_command(self, target: Keys) -> str:
+        models = dict.fromkeys(each.recipe.model.name for each in self._found.case.variants)
+        flags = [f"--model={name}" for name in models]
+        flags += [f"--model-option={key}={text}" for key, text in target.get("options", {}).items()]
+        for key, flag in (("repository", "model-repository"), ("fault", "fault")):
+            flags += [f"--{flag}={target[key]}"] if key in target else []
+        return shlex.join(["perfkit", "serve", *flags])
+
+    def _failure(self) -> Keys:
+        finding = self._found.finding
+        failure: Keys = {"kind": finding.kind, "cause": finding.cause}
+        if finding.kind in WRONG_ANSWERS:
+            limits = {n: self._scenario.checks.for_output(n) for n in finding.evidence["outputs"]}
+            failure["outputs"] = {
+                name: each.model_dump(include={"exact", "rtol", "atol"}, exclude_none=True)
+                for name, each in limits.items()
+                if each.values
+            }
+        elif finding.kind == MERGED_SHAPES:
+            failure["error_contains"] = ["unexpected total byte size"]
+        elif (words := error_words(finding, without_quotes=not self._may_copy)) is not None:
+            failure["error_contains"] = words
+        return failure
+
+    def _request(self, variant: Variant) -> Keys:
+        recipe, model, first = variant.recipe, variant.recipe.model, variant.chains[0][0]
+        is_given = bool(variant.pinned or recipe.given or recipe.expected)
+        embeds = self._may_copy and (self._is_exact or is_given)
+        self.withholds_data |= not self._may_copy and bool(recipe.given or self._oracle)
+        if embeds:
+            chains = _within(variant.chains, _MOST_EMBEDDED_BYTES // len(self._found.case.variants))
+        else:
+            chains = list({tuple(c[0].shapes.items()): c for c in variant.chains}.values())
+        sequence_id = first.request.parameters.get("sequence_id")
+        priority = {"priority": variant.keys["priority"]} if "priority" in variant.keys else {}
+        return {
+            "name": variant.name,
+            "weight": variant.weight if self._found.case.is_weighted else 1,
+            "model": model.name,
+            "version": model.version,
+            "max_batch_size": model.max_batch_size or 0,
+            "batched": model.batched,
+            "decoupled": model.decoupled,
+            "sequence_ids": {str: "text", int: "numbers"}.get(type(sequence_id)),
+            "parameters": variant.keys.get("parameters", {}) | priority,
+            "outputs": list(recipe.outputs or model.outputs),
+            "declared": {
+                name: (spec.datatype, list(spec.shape) if spec.shape else None)
+                for name, spec in model.outputs.items()
+            },
+            "copies": 1 if embeds else max(_COPIES // len(chains), 1),
+            "payloads": [[self._step(variant, step, embeds) for step in chain] for chain in chains],
+        }
+
+    def _step(self, variant: Variant, payload: Payload, embeds: bool) -> Keys:
+        inputs, specs = {}, {each.tensor.name: each.spec for each in variant.recipe.inputs}
+        for tensor in payload.request.inputs:
+            written = variant.keys["inputs"].get(tensor.name, {}).get("value")
+            # What was read from the environment may be a token, so the script reads it too.
+            is_copied = embeds and (written is None or _is_plain_list(written))
+            inputs[tensor.name] = (
+                self._copy(tensor) if is_copied else _made(specs[tensor.name], tensor, written)
+            )
+        right = dict(self._oracle(payload)) if self._oracle and embeds else {}
+        right |= payload.expected if embeds else {}
+        return {"inputs": inputs, "expected": {n: self._copy(t) for n, t in right.items()}}
+
+    def _copy(self, tensor: Tensor) -> Keys:
+        array, file = plain_array(tensor), io.BytesIO()
+        if tensor.datatype == "BYTES":  # NumPy's strings would lose zero bytes at the end.
+            array = np.array([base64.b64encode(each) for each in array.flat], bytes)
+        np.save(file, array)
+        self._data.append(base64.b64encode(zlib.compress(file.getvalue())).decode())
+        return _form(tensor) | {"data": len(self._data) - 1}
+
+
+def _is_plain_list(value: Any) -> bool:
+    return isinstance(value, list) and escaped(str(value)) == str(value)
+
+
+def _form(tensor: Tensor) -> Keys:
+    return {"datatype": tensor.datatype, "shape": list(tensor.shape)}
+
+
+def _made(spec: Input, tensor: Tensor, written: Any) -> Keys:
+    """Data of the kind that the scenario draws."""
+    is_text = tensor.datatype == "BYTES"
+    if written is not None and not isinstance(written, list):
+        text = "" if written == 0 else str(written)
+        return _form(tensor) | {"fill": text if is_text else written}
+    if is_text:
+        return _form(tensor) | {
+            "length": DEFAULT_TEXT_BYTES if spec.length is None else spec.length
+        }
+    if "mask" in tensor.name.lower() and not (spec.range or spec.distribution):
+        return _form(tensor) | {"fill": 1}
+    ends = spec.range or ((0, 255) if tensor.datatype == "UINT8" else (0, 1))
+    if spec.range is None and spec.mean is not None and spec.std is not None:
+        ends = (spec.mean - 2 * spec.std, spec.mean + 2 * spec.std)
+    return _form(tensor) | {"range": list(ends)}
+
+
+def _within(chains: list[Chain], limit_bytes: int) -> list[Chain]:
+    """At least two, so that their answers can be told apart."""
+    sizes = np.cumsum([sum(step.size_bytes for step in chain) for chain in chains])
+    return chains[: max(int(np.searchsorted(sizes, limit_bytes, side="right")), 2)]

@@ -1,0 +1,129 @@
+"""Spends the time budget: finds a case that fails, reduces it, and counts how often it fails."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from perfkit.findings import Finding
+from perfkit.runner.progress import Progress, Update
+from perfkit.runner.shrink.bench import Bench
+from perfkit.runner.shrink.failure import Circumstances, stops_the_server
+from perfkit.runner.shrink.reduction import Case, reduce
+from perfkit.runner.shrink.variants import Variant
+from perfkit.units import counted
+from perfkit.verify.collisions import MERGED_SHAPES
+
+_FAILURES_EXPECTED = 6  # In a trial at the run's pace, so that one without any means something.
+_SHORTEST_TRIAL_S = 1
+_FEWEST_TRIALS = 8
+_SEARCH_SHARE = 0.7  # Of the budget. The rest is for repeating the result.
+_RESULT_OVER_TRIAL = 3
+_SHORTEST_RESULT_S = 5
+_MISSES_TO_STEP_BACK = 2
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+@dataclass
+class Found:
+    case: Case
+    finding: Finding
+    is_refused: bool
+    repeats: int = 0
+    reproduced: int = 0
+
+
+def spell_case(case: Case) -> str:
+    load = f"{case.rate:g} requests/s" if case.rate else f"concurrency {case.concurrency}"
+    return f"{counted(case.shape_count, 'shape')} at {load}"
+
+
+class Search:
+    """`found` holds the cases that failed, each smaller than the last, whatever ends the search."""
+
+    def __init__(
+        self,
+        bench: Bench,
+        failure: Finding,
+        met: Circumstances,
+        budget_s: float,
+        progress: Progress,
+    ) -> None:
+        self.found: list[Found] = []
+        self.trials = 0
+        self.ran_out_of_time = False
+        wanted_s = min(_FAILURES_EXPECTED * met.seconds_between, budget_s / _FEWEST_TRIALS)
+        self.trial_s = max(math.ceil(wanted_s), _SHORTEST_TRIAL_S)
+        self.result_s = max(_RESULT_OVER_TRIAL * self.trial_s, _SHORTEST_RESULT_S)
+        self.is_trial_too_short = self.trial_s < 2 * met.seconds_between
+        self._bench = bench
+        self._failure = failure
+        self._met = met
+        self._progress = progress
+        self._search_ends = time.monotonic() + _SEARCH_SHARE * budget_s
+        self._ends = time.monotonic() + budget_s
+        self._passed: set[Case] = set()
+
+    def shrink(self, variants: Sequence[Variant], may_copy_tensors: bool) -> None:
+        try:
+            first = next(filter(self._fails, self._openings(variants, may_copy_tensors)), None)
+            if first:
+                reduce(first, self._fails, 2 if self._failure.kind == MERGED_SHAPES else 1)
+        except _OutOfTime:
+            self.ran_out_of_time = True
+
+    def repeat(self, times: int) -> None:
+        """Runs the result as its reader would: on a fresh server, where perfkit starts one."""
+        while (best := self.found[-1]).repeats < times:
+            if best.repeats and time.monotonic() > self._ends:
+                return
+            self._progress(Update(f"Repeating {spell_case(best.case)}, run {best.repeats + 1}"))
+            self._bench.stop_server()
+            scenario = self._bench.scenario_of(best.case, self.result_s)
+            best.reproduced += self._bench.attempt(scenario) is not None
+            best.repeats += 1
+            is_a_fluke = best.repeats == _MISSES_TO_STEP_BACK and not best.reproduced
+            if is_a_fluke and len(self.found) > 1 and time.monotonic() < self._ends:
+                self.found.pop()
+
+    def _openings(self, variants: Sequence[Variant], may_copy_tensors: bool) -> Iterator[Case]:
+        """From the likeliest small case to the one most like the run."""
+        met, everything = self._met, tuple(variants)
+        named = (each for suspect in met.suspects for each in variants if each.is_named_by(suspect))
+        suspects = tuple(dict.fromkeys(named))
+        whole = Case(everything, met.in_flight, is_weighted=True)
+        if stops_the_server(self._failure) and not self._bench.starts_its_server:
+            # The first trial that fails may be the last, so the smallest go first.
+            for callers in (1, 2, 4):
+                yield Case(suspects[:1] or everything, min(callers, met.in_flight))
+        is_lone = self._failure.evidence.get("needs_concurrency") is False
+        if suspects and (is_lone or len(suspects) < len(everything)):
+            yield Case(suspects, 1 if is_lone else met.in_flight)
+        if suspects and is_lone and may_copy_tensors:
+            yield Case(tuple(each.with_its_very_payloads() for each in suspects), 1)
+        yield whole
+        if met.stage and met.stage.rate:
+            yield replace(whole, rate=float(f"{met.stage.rate:.4g}"))
+        if may_copy_tensors:
+            yield replace(whole, variants=tuple(each.with_its_very_payloads() for each in variants))
+        for _ in range(2):  # A rare failure may just have been missed.
+            self._passed.discard(whole)
+            yield whole
+
+    def _fails(self, case: Case) -> bool:
+        if case in self._passed:
+            return False
+        deadline = self._search_ends if self.found else self._ends
+        if self.trials and time.monotonic() + self.trial_s > deadline:
+            raise _OutOfTime
+        self.trials += 1
+        self._progress(Update(f"Trial {self.trials}: {spell_case(case)}"))
+        finding = self._bench.attempt(self._bench.scenario_of(case, self.trial_s))
+        if finding:
+            self.found.append(Found(case, finding, self._bench.is_refused))
+        else:
+            self._passed.add(case)
+        return finding is not None

@@ -1,0 +1,102 @@
+"""A commented scenario under construction. Names from servers and logs stay text in it."""
+
+import contextlib
+import os
+import re
+import textwrap
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
+
+from perfkit.errors import InputError
+from perfkit.scenario.document import VARIABLE
+from perfkit.scenario.model import Scenario
+from perfkit.scenario.saving import saved_keys, to_yaml
+
+_WIDTH = 100
+
+
+class Draft:
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+
+    @property
+    def text(self) -> str:
+        return "".join(f"{line}\n" for line in self._lines)
+
+    def comment(self, text: str, indent: int = 0) -> None:
+        shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+        lines = textwrap.wrap(shown, _WIDTH - indent - 2, break_on_hyphens=False)
+        self._lines += [f"{' ' * indent}# {line}" for line in lines]
+
+    def keys(self, keys: Mapping[str, Any], indent: int = 0, lead: str = "") -> None:
+        """`lead` is "- " to start an item of a list."""
+        first, *rest = to_yaml(_on_one_line(keys)).removesuffix("\n").split("\n")
+        self._lines.append(" " * (indent - len(lead)) + lead + first)
+        self._lines += [" " * indent + line for line in rest]
+
+    def option(self, keys: Mapping[str, Any], indent: int = 0) -> None:
+        """Keys that apply once their comment signs are removed."""
+        start = len(self._lines)
+        self.keys(keys)
+        self._lines[start:] = [f"{' ' * indent}# {line}" for line in self._lines[start:]]
+
+    def section(self, key: str, indent: int = 0) -> None:
+        self._lines.append(f"{' ' * indent}{key}:")
+
+    def target(self, scenario: Scenario) -> None:
+        saved = saved_keys(scenario)["target"]
+        keys = {key: saved[key] for key in ("url", "headers", "tls") if key in saved}
+        if "tls" in keys:
+            keys["tls"] = {key: text for key, text in keys["tls"].items() if isinstance(text, str)}
+        if VARIABLE.search(str(keys)):
+            self.comment("Tokens are read from the environment, so that this file can be shared.")
+        self.keys({"target": keys if len(keys) > 1 else keys["url"]})
+
+    def thresholds(self) -> None:
+        self.comment("Every answer is checked. To hold the server to limits as well:")
+        self.option({"thresholds": {"p99": "100ms", "error_rate": "0.1%"}})
+
+
+def _on_one_line(node: Any) -> Any:
+    """Only double quotes can spell out a line break or a control character."""
+    if isinstance(node, Mapping):
+        return {_on_one_line(key): _on_one_line(value) for key, value in node.items()}
+    is_odd = isinstance(node, str) and not node.isprintable()
+    return DoubleQuotedScalarString(node) if is_odd else node
+
+
+def unset_variables(scenario: Scenario) -> list[str]:
+    """Those that stand for the tokens of its target once it is saved."""
+    found = VARIABLE.findall(str(saved_keys(scenario)["target"]))
+    return sorted({name for escaped, name in found if not escaped and name not in os.environ})
+
+
+def plain_name(name: str) -> str:
+    """Safe as a file's name, and as a cell that a spreadsheet opens."""
+    return re.sub(r"[^\w.-]+", "_", name).strip("._-")[:60] or "model"
+
+
+def require_new(*paths: Path) -> None:
+    for path in paths:
+        if os.path.lexists(path):
+            raise InputError(f"{path} exists, and init never overwrites. Give another --out.")
+
+
+def write_new(files: Mapping[Path, Iterable[str]]) -> None:
+    """All of them or none."""
+    require_new(*files)
+    with contextlib.ExitStack() as undo:
+        for path, pieces in files.items():
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("x", encoding="utf-8", errors="backslashreplace") as file:
+                    undo.callback(path.unlink)
+                    file.writelines(pieces)
+            except OSError as error:
+                raise InputError(
+                    f"cannot write {path} ({error.strerror or error}). Give another --out."
+                ) from error
+        undo.pop_all()

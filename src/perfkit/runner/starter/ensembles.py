@@ -1,0 +1,42 @@
+"""What a server's configurations say about an ensemble's steps."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from perfkit.tensors import ModelSpec, TensorSpec
+from perfkit.wire.control import ControlError, ControlPlane
+
+_DEEPEST = 8
+
+
+def steps_of(model: ModelSpec) -> list[dict[str, Any]]:
+    steps = ((model.config or {}).get("ensemble_scheduling") or {}).get("step") or []
+    return [step for step in steps if isinstance(step, dict) and "model_name" in step]
+
+
+def as_its_steps_take_it(model: ModelSpec, control: ControlPlane, depth: int = 0) -> ModelSpec:
+    """An ensemble may declare any size where a step takes one, and hide a step's sequences."""
+    for step, inner in _inner_models(model, control) if depth < _DEEPEST else ():
+        inner = as_its_steps_take_it(inner, control, depth + 1)
+        inputs = dict(model.inputs)
+        for inner_name, name in (step.get("input_map") or {}).items():
+            if name in inputs and inner_name in inner.inputs:
+                inputs[name] = _narrowed(inputs[name], inner.inputs[inner_name])
+        model = replace(model, inputs=inputs, stateful=model.stateful or inner.stateful)
+    return model
+
+
+def _inner_models(
+    model: ModelSpec, control: ControlPlane
+) -> Iterator[tuple[dict[str, Any], ModelSpec]]:
+    for step in steps_of(model):
+        with contextlib.suppress(ControlError):  # A proxy may show only the ensemble.
+            yield step, control.model_spec(str(step["model_name"]))
+
+
+def _narrowed(outer: TensorSpec, inner: TensorSpec) -> TensorSpec:
+    if outer.shape is None or inner.shape is None or len(outer.shape) != len(inner.shape):
+        return outer
+    return replace(outer, shape=tuple(map(max, outer.shape, inner.shape)))
