@@ -7,13 +7,16 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic_ns
 
 from perfkit.errors import InputError, RunError
 from perfkit.load.orders import NUMBERS_PER_WORKER
+from perfkit.load.turns import replica_turns
 from perfkit.runner import staging
 from perfkit.runner.oracle import OnnxOracle
 from perfkit.runner.reference_server import reference_server
+from perfkit.runner.replicas import typical_replica
 from perfkit.runner.servers import Server, meet, model_names, require_alike, wire_options
 from perfkit.scenario.fields import suggest
 from perfkit.scenario.model import Scenario, stages_of, where
@@ -22,6 +25,7 @@ from perfkit.units import NS_PER_MS, NS_PER_S
 from perfkit.verify.baseline import Answer, take_baseline
 from perfkit.verify.ledger import Case, Sent, describe
 from perfkit.verify.problems import Problem
+from perfkit.verify.verifier import Verifier
 from perfkit.wire.blocking import BlockingConnection
 from perfkit.wire.calls import ID_FORMAT, MAX_REPLY_BYTES, TIMEOUT, Failure, Reply
 from perfkit.wire.codec import decoder, encoder
@@ -120,7 +124,7 @@ class Driver:
         groups = self._baseline.pool.groups
         self._names = [group.recipe.name for group in groups]
         self._mix = weighted_groups([group.weight for group in groups], scenario.seed, worker)
-        self._line_turns = itertools.cycle(self._lines)
+        self._line_turns = replica_turns(len(self._lines), worker)
         # Each process knows every payload's answer, and starts at another place among them.
         self._payload_turns = [
             itertools.islice(itertools.cycle(ids), worker * max(users, 1) % len(ids), None)
@@ -135,7 +139,7 @@ class Driver:
             )
         group = next(self._mix) if request is None else self._names.index(request)
         payload = self._baseline.pool.payloads[next(self._payload_turns[group])]
-        line = next(self._line_turns)
+        line = self._lines[next(self._line_turns)]
         answer = line.call(payload.id, next(self._numbers), self._timeout_s)
         failure, detail = (scrubbed(text, self._secrets) for text in self._judge(payload, answer))
         return Result(
@@ -148,10 +152,11 @@ class Driver:
         )
 
     def _take_baseline(self, pool: Pool, options: WireOptions) -> None:
-        scenario, line = self._scenario, self._lines[0]
+        scenario, decode = self._scenario, decoder(options)
         answers: list[Answer] = []
 
-        def send_alone(payload_id: int) -> list[Answer]:
+        def send_alone(payload_id: int, replica: int) -> list[Answer]:
+            line = self._lines[replica]
             answers.append(answer := line.call(payload_id, next(self._numbers), self._timeout_s))
             if isinstance(answer.result, Failure) and answer.result.status == TIMEOUT:
                 raise RunError(
@@ -162,8 +167,10 @@ class Driver:
 
         path, place = scenario.checks.oracle, where(scenario, "checks", "oracle")
         oracle = OnnxOracle(path, scenario.model.name, place) if path else None
+        typical, _ = typical_replica(pool, len(self._lines), send_alone, Verifier(decode))
+        send_to_typical = partial(send_alone, replica=typical)
         self._baseline = take_baseline(
-            pool, send_alone, decoder(options), scenario.checks, scenario.pool.baseline_ns, oracle
+            pool, send_to_typical, decode, scenario.checks, scenario.pool.baseline_ns, oracle
         )
         staging.require_accepted(pool, answers)
 

@@ -38,11 +38,11 @@ def master_runner(address: Address) -> tuple[Any, Address]:
         found = socket.getaddrinfo(address.host, None, type=socket.SOCK_STREAM)
         host = str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
         environment.runner = _Master(environment, Address(host, 0).url_host, address.port)
-    except SystemExit:  # How Locust says so.
-        raise RunError(
-            f"--listen: {address} is in use. End the run that holds it, or choose another port."
-        ) from None
-    except Exception as error:  # The resolver's, Locust's or ZeroMQ's.
+    except (Exception, SystemExit) as error:  # The resolver's, Locust's or ZeroMQ's.
+        if isinstance(error, SystemExit) or "already in use" in str(error):
+            raise RunError(
+                f"--listen: {address} is in use. End the run that holds it, or choose another port."
+            ) from None
         raise InputError(
             f"--listen: cannot listen on {address} ({error}). Give an address of this machine, "
             "or 0.0.0.0 for all of them."
