@@ -53,12 +53,11 @@ def probe_table(summary: Summary) -> Table:
                 str(probe.stage),
                 number(probe.rate),
                 number(stage.requests_per_s if stage else None),
-                number(stage.latency_ms.p99 if stage else None),
                 Cell("passed", "good") if probe.passed else Cell("failed", "bad"),
                 probe.reason,
             )
         )
-    columns = numbers("Stage", "Offered/s", "Served/s", "P99 (ms)") + words("Result", "Why")
+    columns = numbers("Stage", "Offered/s", "Served/s") + words("Result", "Why")
     return Table("Capacity probes", columns, rows).without_empty_columns()
 
 

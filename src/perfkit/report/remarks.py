@@ -7,7 +7,7 @@ from perfkit.store.facts import RunFacts
 
 def remarks(summary: Summary, facts: RunFacts) -> list[str]:
     sentences = [
-        *server_tables.explanations(summary),
+        *server_tables.explanations(summary, brief=True),
         check_tables.cold_start_sentence(facts),
         *check_tables.value_check_sentences(facts),
         *server_tables.not_measured(summary, facts),

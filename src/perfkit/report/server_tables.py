@@ -2,19 +2,20 @@
 
 from perfkit.analysis.summary import Summary
 from perfkit.report import spelling
-from perfkit.report.overview import stage_names
+from perfkit.report.overview import leading_stage, stage_names
 from perfkit.report.spelling import amount, number, percent, size
 from perfkit.report.table import Cell, Table, numbers, row, words
 from perfkit.store.facts import RunFacts
 
 
-def explanations(summary: Summary) -> list[str]:
-    """Where each stage's time went."""
+def explanations(summary: Summary, brief: bool = False) -> list[str]:
+    """Where each stage's time went. If `brief`, a capacity search gives only its result's."""
     several = len(summary.stages) > 1
+    stages = [leading_stage(summary)] if brief and summary.capacity else summary.stages
     return [
         f"Stage {stage.stage}: {stage.explanation}" if several else stage.explanation
-        for stage in summary.stages
-        if stage.explanation
+        for stage in stages
+        if stage and stage.explanation
     ]
 
 
