@@ -80,9 +80,10 @@ class Rate(Section):
 class Trace(Section):
     short_form: ClassVar[dict[str, Any] | None] = {"type": "string"}
 
-    file: DataPath = Field(description="CSV or JSON Lines, a request a row.")
+    file: DataPath = Field(description="CSV or JSON Lines, or a request's timed `data`.")
     speed: Annotated[Number, Field(gt=0)] = Field(1, description="2 replays twice as fast.")
     ignore: Several[str] = Field((), description="Columns to pass over.")
+    gaps: bool = Field(False, description="The file has a gap a line, in microseconds. It repeats.")
 
     @classmethod
     def grow(cls, short: Any) -> Any:
@@ -175,6 +176,8 @@ class Load(Section):
     def _has_one_length(self) -> Self:
         if self.count and self.duration_ns is not None:
             raise KeyProblem("count", "`duration` already ends each stage. Keep one of the two")
+        if self.trace and self.trace.gaps and not (self.count or self.duration_ns):
+            raise KeyProblem("trace", "`gaps` repeat without end. Add a `duration` or a `count`")
         if self.warmup_ns and self.warmup_count:
             raise KeyProblem("warmup_count", "`warmup` is given too. Keep one of the two")
         for key, length_ns in (("duration", self.duration_ns), ("timeout", self.timeout_ns)):

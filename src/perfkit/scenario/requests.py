@@ -154,7 +154,10 @@ class Input(Values, Spread):
 
 class Sequence(Section):
     length: Several[Annotated[Count, Field(le=MAX_SEQUENCE_LENGTH)]] = Field(
-        (8,), min_length=1, max_length=2, description="Requests in each, or [fewest, most]."
+        (),
+        min_length=1,
+        max_length=2,
+        description="Requests in each, or [fewest, most]. By default 8, or a stream of `data`.",
     )
     live: Count = Field(4, description="Sequences that take turns in an open loop.")
     ids: tuple[Count, Count] | None = Field(None, description="First and last id to use.")
@@ -173,11 +176,26 @@ class Request(Section):
     model: ModelName | None = None
     dims: dict[str, Dim] = Field({}, description="Named dimensions for the inputs' shapes.")
     inputs: dict[str, Input] = {}
+    data: Several[DataPath] = Field(
+        (), description="perf_analyzer's JSON files or data folder: inputs and right answers."
+    )
     outputs: Several[str] = Field((), description="All of them when left out.")
     expected: dict[str, Values] = Field({}, description="Right answers, item for item.")
     parameters: dict[str, StrictBool | int | float | str] = {}
     priority: Count | None = Field(None, description="1 is the highest.")
     sequence: Sequence | None = None
+
+    @model_validator(mode="after")
+    def _data_is_the_only_source(self) -> Self:
+        if not self.data:
+            return self
+        for key in ("dims", "expected"):
+            if getattr(self, key):
+                raise KeyProblem(key, "`data` already gives the tensors. Keep one of the two")
+        for name, each in self.inputs.items():
+            if each.sources or each.range or each.distribution or each.length is not None:
+                raise KeyProblem("inputs", f"`data` gives the values. Give {name!r} only a shape")
+        return self
 
     @model_validator(mode="after")
     def _dimensions_are_named(self) -> Self:

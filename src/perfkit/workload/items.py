@@ -176,14 +176,15 @@ def _matching_files(place: Path, pattern_in_folder: str) -> list[Path]:
         found = [place]
     else:
         found = list(Path(place.anchor).glob(str(place.relative_to(place.anchor))))
-    files = [
-        path
-        for path in found
-        if path.is_file() and not path.name.startswith(".") and path.name.lower() not in _CLUTTER
-    ]
+    files = [path for path in found if path.is_file() and not is_clutter(path)]
     if not files:
         raise InputError(f"{place}: no files are there. Paths are relative to the scenario file.")
     return sorted(files)
+
+
+def is_clutter(path: Path) -> bool:
+    """What a file manager leaves in a folder."""
+    return path.name.startswith(".") or path.name.lower() in _CLUTTER
 
 
 def _from_files(files: list[Path], place: Path, read_one: Callable[[Path], Array]) -> Items:

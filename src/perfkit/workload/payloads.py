@@ -10,10 +10,22 @@ from functools import cached_property
 import numpy as np
 
 from perfkit.errors import InputError
-from perfkit.tensors import Array, InferRequest, ModelSpec, Parameters, Shape, Tensor, spell_shape
+from perfkit.scenario.requests import Sequence
+from perfkit.tensors import (
+    Array,
+    InferRequest,
+    ModelSpec,
+    Parameters,
+    Shape,
+    Tensor,
+    TensorSpec,
+    spell_shape,
+)
+from perfkit.workload.data_files import Data, Step
 from perfkit.workload.draws import draw_size, draw_values
 from perfkit.workload.items import converted, fitted
 from perfkit.workload.recipe import Ingredient, Recipe, item_shape
+from perfkit.workload.steps import batches_of
 
 _MOST_ITEMS = 65_536
 _DRAWS_FOR_DISTINCT_ROWS = 4
@@ -53,7 +65,14 @@ def chains_of(
     recipe: Recipe, random: np.random.Generator, wanted: int, memory_bytes: int
 ) -> Iterator[list[Payload]]:
     """Without end: a lone payload each time, or the steps of one sequence."""
-    examples = _Examples(recipe, random, wanted, memory_bytes)
+    if recipe.data:
+        return _chains_of_data(recipe, recipe.data, random)
+    return _made_chains(recipe, _Examples(recipe, random, wanted, memory_bytes), random)
+
+
+def _made_chains(
+    recipe: Recipe, examples: "_Examples", random: np.random.Generator
+) -> Iterator[list[Payload]]:
     offsets = random.random(len(recipe.dims))
     seen_rows: set[int] = set()
     for index in itertools.count():
@@ -65,10 +84,47 @@ def chains_of(
         if recipe.sequence is None:
             yield [_payload(recipe, shapes, examples, random, seen_rows)]
             continue
-        length = int(random.integers(recipe.sequence.length[0], recipe.sequence.length[-1] + 1))
+        length = _drawn_length(recipe.sequence, random)
         yield _as_sequence(
             [_payload(recipe, shapes, examples, random, seen_rows) for _ in range(length)]
         )
+
+
+def _chains_of_data(
+    recipe: Recipe, data: Data, random: np.random.Generator
+) -> Iterator[list[Payload]]:
+    if recipe.sequence is None:
+        for batch in itertools.cycle(batches_of(data, recipe.most_rows())):
+            yield [_payload_of_steps(recipe, batch)]
+        return
+    for stream in itertools.cycle(data.streams):
+        length = len(stream) if recipe.follows_streams else _drawn_length(recipe.sequence, random)
+        steps = itertools.islice(itertools.cycle(stream), length)
+        yield _as_sequence([_payload_of_steps(recipe, [step]) for step in steps])
+
+
+def _drawn_length(sequence: Sequence, random: np.random.Generator) -> int:
+    return int(random.integers(sequence.length[0], sequence.length[-1] + 1))
+
+
+def _payload_of_steps(recipe: Recipe, steps: list[Step]) -> Payload:
+    model = recipe.model
+
+    def joined(spec: TensorSpec, arrays: list[Array]) -> Tensor:
+        return Tensor.of(spec.name, spec.datatype, np.stack(arrays) if model.batched else arrays[0])
+
+    inputs = tuple(
+        joined(model.inputs[name], [step.inputs[name] for step in steps])
+        for name in steps[0].inputs
+    )
+    expected = {
+        name: joined(model.outputs[name], [step.expected[name] for step in steps])
+        for name in steps[0].expected
+    }
+    # With the answers, or a step that repeats another's inputs would never have its own checked.
+    keys = _row_keys(recipe, (*inputs, *expected.values()), len(steps))
+    request = InferRequest(model.name, model.version, inputs, recipe.outputs, recipe.parameters)
+    return Payload(recipe.name, model, request, len(steps), keys, expected)
 
 
 def _as_sequence(steps: list[Payload]) -> list[Payload]:
@@ -194,8 +250,7 @@ class _Examples:
     def _sample(self, random: np.random.Generator, payloads: int, memory_bytes: int) -> list[int]:
         sources = [each.items for each in self._given if each.items]
         count = max(items.count for items in sources)
-        shapes = self._recipe.extreme_shapes(largest=True)
-        rows = next(iter(shapes.values()))[0] if self._recipe.model.batched else 1
+        rows = self._recipe.most_rows()
         steps = self._recipe.sequence.length[-1] if self._recipe.sequence else 1
         affordable = memory_bytes // max(1, math.ceil(sum(each.mean_bytes for each in sources)))
         size = min(count, payloads * rows * steps, max(affordable, rows), _MOST_ITEMS)

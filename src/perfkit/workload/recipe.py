@@ -10,12 +10,15 @@ import numpy as np
 from perfkit.errors import InputError
 from perfkit.scenario.fields import suggest
 from perfkit.scenario.model import Scenario, model_of, request_names, where
-from perfkit.scenario.requests import Dim, Input, Sequence, Values
+from perfkit.scenario.requests import Dim, Input, Request, Sequence, Values
 from perfkit.tensors import DTYPES, ModelSpec, Parameters, Shape, TensorSpec, spell_shape
+from perfkit.workload.data_files import Data, read_data
 from perfkit.workload.draws import DEFAULT_TEXT_BYTES, limits_of, size_limits
 from perfkit.workload.items import Items, open_items
+from perfkit.workload.steps import items_of
 
 MAX_REQUEST_BYTES = 2**31 - 2**20  # Protobuf and Triton's HTTP front end both end at 2 GiB.
+_STEPS_IN_A_SEQUENCE = 8
 
 Models = Mapping[tuple[str, str], ModelSpec]  # By name and version, as the scenario gives them.
 WrittenShape = tuple[int | str, ...]  # Sizes, names of dims, and -1 for what the data decides.
@@ -43,6 +46,8 @@ class Recipe:
     parameters: Parameters
     sequence: Sequence | None
     place: Callable[..., str] = field(repr=False)  # Where one of its keys was written.
+    data: Data | None = field(default=None, repr=False)
+    follows_streams: bool = False  # A sequence is as long as its stream of `data`.
 
     @property
     def given(self) -> list[Ingredient]:
@@ -58,6 +63,12 @@ class Recipe:
 
     def extreme_shapes(self, largest: bool) -> dict[str, Shape]:
         return self.shapes({name: size_limits(dim)[largest] for name, dim in self.dims.items()})
+
+    def most_rows(self) -> int:
+        """In one request. Only for a recipe that has been shaped."""
+        return (
+            next(iter(self.extreme_shapes(largest=True).values()))[0] if self.model.batched else 1
+        )
 
     def largest_bytes(self) -> int:
         """Of one request's inputs; an estimate where they come from files."""
@@ -132,11 +143,14 @@ def _recipe(scenario: Scenario, index: int, models: Models) -> Recipe:
                 f"{place(key, unknown[0])}: model {model.name!r} has no {noun} {unknown[0]!r}. "
                 + suggest(unknown[0], known, f"{noun}s")
             )
+    data = _data_of(request, model, place) if request.data else None
     inputs = [
         _ingredient(model, tensor, request.inputs.get(name, Input()), place("inputs", name))
         for name, tensor in model.inputs.items()
         if name in request.inputs or not tensor.optional
     ]
+    if data:
+        inputs = _from_data(data, model, request, place)
     expected = [
         _ingredient(model, model.outputs[name], _as_input(values), place("expected", name))
         for name, values in request.expected.items()
@@ -157,11 +171,52 @@ def _recipe(scenario: Scenario, index: int, models: Models) -> Recipe:
         outputs=request.outputs,
         parameters=request.parameters
         | ({"priority": request.priority} if request.priority else {}),
-        sequence=request.sequence or (Sequence() if model.stateful else None),
+        sequence=_sequence(request, model, data),
         place=place,
+        data=data,
+        follows_streams=bool(data) and not (request.sequence and request.sequence.length),
     )
-    _require_equal_counts(recipe)
+    if not data:
+        _require_equal_counts(recipe)
     return recipe
+
+
+def _sequence(request: Request, model: ModelSpec, data: Data | None) -> Sequence | None:
+    """With its lengths filled in."""
+    sequence = request.sequence or (Sequence() if model.stateful else None)
+    if sequence is None or sequence.length:
+        return sequence
+    lengths = [len(stream) for stream in data.streams] if data else [_STEPS_IN_A_SEQUENCE]
+    return sequence.model_copy(update={"length": (min(lengths), max(lengths))})
+
+
+def _data_of(request: Request, model: ModelSpec, place: Callable[..., str]) -> Data:
+    if odd := [each for each in model.inputs.values() if each.datatype not in DTYPES]:
+        raise _unknown_type(odd[0].datatype, place("inputs", odd[0].name))
+    shapes = {
+        name: tuple(map(int, each.shape[model.batched :]))
+        for name, each in request.inputs.items()
+        if each.shape is not None
+    }
+    return read_data(request.data, model, shapes)
+
+
+def _from_data(
+    data: Data, model: ModelSpec, request: Request, place: Callable[..., str]
+) -> list[Ingredient]:
+    steps, inputs = data.steps, []
+    for name, tensor in model.inputs.items():
+        if arrays := [step.inputs[name] for step in steps if name in step.inputs]:
+            spec = request.inputs.get(name, Input())
+            inputs.append(Ingredient(tensor, spec, None, items_of(data, arrays)))
+    answered = {name for step in steps for name in step.expected}
+    if request.outputs and (unasked := sorted(answered - set(request.outputs))):
+        raise InputError(f"{place('outputs')}: `data` has answers for {unasked[0]!r}. Add it here.")
+    return inputs
+
+
+def _unknown_type(datatype: str, place: str) -> InputError:
+    return InputError(f"{place}: the server gives the type {datatype!r}, which KServe v2 lacks.")
 
 
 def _as_input(values: Values) -> Input:
@@ -171,7 +226,7 @@ def _as_input(values: Values) -> Input:
 def _ingredient(model: ModelSpec, tensor: TensorSpec, spec: Input, place: str) -> Ingredient:
     datatype = tensor.datatype
     if datatype not in DTYPES:
-        raise InputError(f"{place}: the server gives the type {datatype!r}, which KServe v2 lacks.")
+        raise _unknown_type(datatype, place)
     if datatype == "BYTES" and (spec.range or spec.distribution):
         raise InputError(f"{place}: this is BYTES. Give it `length`, `lines`, `files` or `value`.")
     if datatype != "BYTES" and spec.length is not None:

@@ -9,13 +9,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from perfkit.errors import InputError
-from perfkit.scenario.fields import plain_key, suggest
+from perfkit.scenario.fields import MAX_RATE_PER_S, plain_key, suggest
 from perfkit.scenario.load import Trace
 from perfkit.tensors import Array, Shape
-from perfkit.units import parse_whole
+from perfkit.units import NS_PER_S, parse_whole
+from perfkit.workload.data_files import Data
 from perfkit.workload.recipe import Recipe, shaped
 from perfkit.workload.schedule import weighted_groups
-from perfkit.workload.trace_file import NS_PER_TIME_UNIT, Row, parse_shape, parse_time_ns, rows_of
+from perfkit.workload.trace_file import (
+    NS_PER_TIME_UNIT,
+    Row,
+    parse_shape,
+    parse_time_ns,
+    read_gaps_ns,
+    rows_of,
+)
 
 MAX_TRACE_ROWS = 50_000_000
 MAX_TRACE_SHAPES = 200_000
@@ -31,15 +39,20 @@ class _Variant(NamedTuple):
 
 @dataclass(frozen=True)
 class Replay:
-    times_ns: Array  # Rising, from 0.
+    times_ns: Array  # Rising, from the start of the stage.
     groups: Array  # For each arrival, its place in `mix`.
     mix: list[tuple[Recipe, float]]
     shapes_in_trace: int  # More than `mix` holds, where some stand in for others.
+    period_ns: int | None = None  # Set where the arrivals repeat. The mix is then drawn afresh.
 
 
 def read_replay(
     trace: Trace, recipes: Sequence[Recipe], batch_size: int | None, memory_bytes: int, seed: int
 ) -> Replay:
+    if trace.gaps:
+        return _repeating(trace, [(shaped(each, batch_size), each.weight) for each in recipes])
+    if any(each.data and trace.file in each.data.files for each in recipes):
+        return _timed_steps(trace, recipes, batch_size)
     reader = _RowReader(trace, recipes, seed)
     times_ns, groups = array("q"), array("i")
     index_of: dict[_Variant, int] = {}
@@ -70,6 +83,36 @@ def read_replay(
     kept_groups = group_of_variant.astype(np.int32)[np.asarray(groups)[order]]
     mix = [(variants[i], float(n)) for i, n in zip(kept, np.bincount(kept_groups), strict=True)]
     return Replay((offsets_ns / trace.speed).astype(np.int64), kept_groups, mix, len(variants))
+
+
+def _repeating(trace: Trace, mix: list[tuple[Recipe, float]]) -> Replay:
+    ends_ns = np.rint(np.cumsum(read_gaps_ns(trace.file)) / trace.speed).astype(np.int64)
+    if len(ends_ns) * NS_PER_S > MAX_RATE_PER_S * int(ends_ns[-1]):
+        raise InputError(
+            f"{trace.file}: these gaps make more than {MAX_RATE_PER_S:,} requests a second, which "
+            "is the limit. They are read as microseconds."
+        )
+    times_ns = np.concatenate([[0], ends_ns[:-1]])
+    return Replay(times_ns, np.zeros(len(times_ns), np.int32), mix, len(mix), int(ends_ns[-1]))
+
+
+def _timed_steps(trace: Trace, recipes: Sequence[Recipe], batch_size: int | None) -> Replay:
+    """A request's payloads take turns in order, so the nth arrival carries the nth step."""
+    recipe = shaped(recipes[0], batch_size)
+    if len(recipes) > 1 or not recipe.data or recipe.most_rows() > 1:
+        raise InputError(
+            f"{trace.file}: timed steps are replayed as they stand. Use one request, of one row."
+        )
+    steps = recipe.data.steps
+    if untimed := [index for index, step in enumerate(steps) if step.time_ns is None]:
+        raise InputError(
+            f'{trace.file}: step {untimed[0]} has no time. Give every step a "timestamp", in '
+            "milliseconds from the start, as in [1500]."
+        )
+    steps.sort(key=lambda step: step.time_ns or 0)
+    times_ns = (np.array([step.time_ns for step in steps]) / trace.speed).astype(np.int64)
+    in_order = replace(recipe, data=Data([steps], recipe.data.files))
+    return Replay(times_ns, np.zeros(len(steps), np.int32), [(in_order, 1)], 1)
 
 
 def _recipe_of(variant: _Variant, recipes: Sequence[Recipe], batch_size: int | None) -> Recipe:

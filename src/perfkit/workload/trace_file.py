@@ -16,7 +16,7 @@ from typing import IO, Any
 from perfkit.errors import InputError
 from perfkit.scenario.fields import plain_key
 from perfkit.tensors import Shape
-from perfkit.textfiles import sniff_encoding, unreadable
+from perfkit.textfiles import read_text, sniff_encoding, unreadable
 from perfkit.units import NS_PER_MS, NS_PER_S, parse_duration_ns, parse_number, parse_whole
 
 NS_PER_TIME_UNIT = {
@@ -29,6 +29,7 @@ NS_PER_TIME_UNIT = {
 _SNIFF_BYTES = 64 * 1024
 _MOST_TITLE_LINES = 20
 _LATEST_NS = 2**62
+_MAX_GAPS_BYTES = 64 * 1024**2
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 Row = dict[str, Any]  # Without its empty cells.
@@ -51,6 +52,27 @@ def rows_of(path: Path) -> Iterator[tuple[int, Row]]:
         ) from None
     except OSError as error:
         raise unreadable(path, error) from error
+
+
+def read_gaps_ns(path: Path) -> list[int]:
+    """A gap a line: microseconds, or a duration with its unit. A title may stand above them."""
+    lines = enumerate(read_text(path, _MAX_GAPS_BYTES).split("\n"), 1)
+    cells = [(number, cell) for number, line in lines if (cell := line.strip().strip('",; \t'))]
+    if cells and not any(map(str.isdigit, cells[0][1])):
+        del cells[0]
+    gaps_ns = []
+    for line_number, cell in cells:
+        try:
+            gaps_ns.append(parse_time_ns(cell, NS_PER_TIME_UNIT["time_us"]))
+            if gaps_ns[-1] < 0 or ":" in cell:
+                raise ValueError(f"{cell!r} is not a gap")
+        except ValueError as error:
+            raise InputError(
+                f"{path}:{line_number}: {error}. Put one gap on each line, in microseconds."
+            ) from None
+    if not 0 < sum(gaps_ns) < _LATEST_NS:
+        raise InputError(f"{path}: its gaps add up to no usable time. Check the file.")
+    return gaps_ns
 
 
 def _json_rows(text: IO[str], path: Path) -> Iterator[tuple[int, Row]]:

@@ -1,0 +1,113 @@
+"""`perfkit analyze`"""
+
+import contextlib
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from perfkit.cli.analyzer_flags.getopt import GetoptCommand
+from perfkit.cli.analyzer_flags.table import FLAGS
+from perfkit.cli.analyzer_flags.wording import in_terms_of_flags
+from perfkit.errors import ExitCode, PerfkitError
+from perfkit.textfiles import printable
+from perfkit.version import __version__
+
+if TYPE_CHECKING:
+    from perfkit.runner.analyzer.analysis import Analysis
+    from perfkit.runner.analyzer.options import Options
+    from perfkit.runner.progress import Progress, Update
+
+
+@click.command(
+    "analyze",
+    cls=GetoptCommand,
+    params=FLAGS,
+    context_settings={"help_option_names": ["-h", "-?", "--help"]},
+)
+@click.version_option(__version__, message="Perf Analyzer Version %(version)s (commit perfkit)")
+def command(**flags: Any) -> int:
+    """Run with perf_analyzer's flags, output and CSV, and check every answer.
+
+    \b
+    perfkit analyze -m resnet50 -u localhost:8000 --concurrency-range 1:8 -f results.csv
+    perfkit analyze -m resnet50 -i grpc -b 1,2,4,8
+    """
+    from perfkit.cli.analyzer_flags.reading import options_of
+
+    with contextlib.closing(_Screen()) as screen:
+        options = options_of(
+            SimpleNamespace(**flags), lambda text: screen.remark(f"WARNING: {text}")
+        )
+
+        from perfkit.runner.analyzer.analysis import analyze
+
+        try:
+            analysis = analyze(options, screen)
+        except PerfkitError as error:
+            raise type(error)(in_terms_of_flags(str(error))) from error
+    return _conclude(analysis, options, screen)
+
+
+def _conclude(analysis: "Analysis", options: "Options", screen: "_Screen") -> int:
+    from perfkit.report.console import Page
+    from perfkit.report.names import REPORT
+    from perfkit.report.terminal import print_findings
+    from perfkit.scenario.saving import header_variable
+
+    summary, outputs = analysis.run.summary, options.outputs
+    if analysis.batch_tables:
+        screen.print([""])
+        page = Page(None)
+        for table in analysis.batch_tables:
+            page.table(table)
+        page.write()
+    findings = [replace(each, fix=in_terms_of_flags(each.fix)) for each in analysis.unsaid_findings]
+    print_findings(findings, sys.stderr)
+    reason = summary.reason
+    if summary.verdict == "pass":
+        reason = f"every answer was checked ({summary.counts_all_phases.ok:,} in all phases)."
+    screen.remark(f"perfkit: {summary.verdict.upper()}: {reason}")
+    if outputs.run_folder:
+        screen.remark(f"Report: {outputs.run_folder / REPORT}")
+    elif summary.counts_all_phases.failed:
+        screen.remark("Add --out DIR to keep the evidence and a report.")
+    if outputs.scenario and (headers := options.target["headers"]):
+        variables = ", ".join(map(header_variable, headers))
+        screen.remark(f"{outputs.scenario} holds no tokens. It reads them from {variables}.")
+    if analysis.unwritten:
+        screen.remark(f"Error: {analysis.unwritten}")
+        return summary.exit_code or ExitCode.UNTRUSTED
+    return summary.exit_code
+
+
+class _Screen:
+    """Progress is drawn only on a terminal, and makes way for each line of text."""
+
+    def __init__(self) -> None:
+        self._display = contextlib.ExitStack()
+        self._show: Progress | None = None
+
+    def print(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.close()
+            click.echo(printable(line))
+
+    def remark(self, sentence: str) -> None:
+        self.close()
+        with contextlib.suppress(OSError):  # A closed terminal must not cost the run.
+            click.echo(printable(sentence), err=True)
+
+    def progress(self, update: "Update") -> None:
+        from perfkit.cli.progress_display import progress_display
+
+        if sys.stderr.isatty():
+            self._show = self._show or self._display.enter_context(progress_display())
+            self._show(update)
+
+    def close(self) -> None:
+        self._display.close()
+        self._show = None

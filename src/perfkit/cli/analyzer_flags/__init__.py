@@ -1,0 +1,1 @@
+"""perf_analyzer's command line: its flags, their values, and which go together."""

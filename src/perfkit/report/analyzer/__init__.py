@@ -1,0 +1,1 @@
+"""perf_analyzer's standard output, CSV files and profile export."""
