@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 from perfkit.errors import InputError, RunError
+from perfkit.tensors import DTYPES
 from testbed import harness, nginx, triton
 from testbed.harness import PROTOCOLS, assert_all_right, assert_values_checked, errors, finding
 from testbed.triton_models import add_model, tensors
 
 pytestmark = pytest.mark.interop
 
-TYPES = "BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 FP32 FP64 STRING".split()
+TYPES = [{"BYTES": "STRING"}.get(name, name) for name in DTYPES if name != "BF16"]
 SEQUENCES = """
 sequence_batching { oldest { max_candidate_sequences: 16 max_queue_delay_microseconds: 2000 } }
 """
@@ -54,7 +55,8 @@ with open({path!r}, "a") as file:
         seen = {{n: [list(a.shape), [str(v) for v in a.flat][:64]] for n, a in given.items()}}
         about = [request.parameters(), sorted(request.requested_output_names()), time.monotonic()]
         print(json.dumps([seen, *about]), file=file)
-sums = [sum(np.array([hash(str(row.tolist())) % 997 for row in a]) for a in each.values()) for each in inputs]
+digests = lambda array: np.array([hash(str(row.tolist())) % 997 for row in array])
+sums = [sum(map(digests, each.values())) for each in inputs]
 ys = [np.sin(np.outer(each, np.arange(1, 17))).astype(np.float32) for each in sums]
 return [{{"y": y, "z": -y}} for y in ys]
 """

@@ -15,7 +15,7 @@ _TITLES = {
     "wrong-values": "Answers under load match their baselines",
     "batcher-merged-shapes": "Unequal shapes are not batched together",
     "hang": "Requests are answered in time",
-    "request-errors": "Requests are not refused",
+    "request-errors": "No request is refused for another reason",
     "server-lost": "The server stays up",
     "batch-too-large": "No batch is above max_batch_size",
     "count-mismatch": "The server counts the requests that were sent",

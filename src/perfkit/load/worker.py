@@ -12,6 +12,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Iterator
+from dataclasses import replace
 from time import monotonic_ns
 from typing import Any, cast
 
@@ -21,8 +22,10 @@ from perfkit.errors import PerfkitError
 from perfkit.load.engine import Engine, Expected
 from perfkit.load.loops import ClosedLoop, Loop, OpenLoop
 from perfkit.load.messages import HEAD, Message, packed
+from perfkit.load.open_files import most_connections
 from perfkit.load.orders import PayloadOrder, StageOrder
 from perfkit.load.sequences import Sequences
+from perfkit.load.turns import replica_turns
 from perfkit.load.watch import Watch
 from perfkit.store.schema import Phase
 from perfkit.tensors import InferRequest, Tensor
@@ -44,6 +47,7 @@ class Worker(asyncio.Protocol):
         self._loop: Loop | None = None
         self._watch: Watch | None = None
         self._trace: bytes | memoryview = b""  # For the next stage.
+        self._period_ns: int | None = None  # Set where the trace repeats.
         self._paused_at_ns = 0
         self._is_aborted = False
         self.closed = asyncio.Event()
@@ -112,6 +116,7 @@ class Worker(asyncio.Protocol):
         sequences = Sequences(first_id, last_id, self._index, fields["workers"])
         endpoints = [Endpoint(**each) for each in fields["endpoints"]]
         options = WireOptions(**fields["options"])
+        self._most_in_flight = sys.maxsize if options.grpc else most_connections() // len(endpoints)
         self._engine = Engine(endpoints, options, self._index, sequences, self._flush)
         self._tell("ready", {})
 
@@ -120,7 +125,7 @@ class Worker(asyncio.Protocol):
             await self._run_stage(StageOrder(**message.fields))
             return
         if message.kind == "trace":
-            self._trace = message.data
+            self._trace, self._period_ns = message.data, message.fields["period_ns"]
             self._tell("ready", {})
             return
         if message.kind == "pool":
@@ -157,7 +162,12 @@ class Worker(asyncio.Protocol):
     def _new_loop(self, order: StageOrder, start_ns: int) -> Loop:
         engine, trace, self._trace = self._engine, self._trace, b""
         offsets_ns: Iterator[int] = iter(())
-        if trace:
+        if trace and self._period_ns:
+            times_ns = np.frombuffer(trace, np.int64, len(trace) // 12)
+            rounds = (times_ns + offset_ns for offset_ns in itertools.count(0, self._period_ns))
+            offsets_ns = itertools.chain.from_iterable(map(each_of, rounds))
+            groups = weighted_groups(order.weights, order.seed, self._index)
+        elif trace:
             count = len(trace) // 12
             offsets_ns = each_of(np.frombuffer(trace, np.int64, count))
             groups = each_of(np.frombuffer(trace, np.int32, count, 8 * count))
@@ -172,6 +182,7 @@ class Worker(asyncio.Protocol):
             offsets_ns = arrivals_ns(
                 order.corners, order.poisson, order.seed, self._index, order.workers
             )
+        order = replace(order, max_in_flight=min(order.max_in_flight, self._most_in_flight))
         return OpenLoop(engine, order, start_ns, offsets_ns)
 
     async def _tick(self, loop: Loop, watch: Watch) -> None:
@@ -201,7 +212,7 @@ class Worker(asyncio.Protocol):
 def _targets(order: StageOrder, count: int, worker: int) -> Iterator[int]:
     if order.alone_to_target is not None or count == 1:
         return itertools.repeat(order.alone_to_target or 0)
-    return itertools.islice(itertools.cycle(range(count)), worker, None)
+    return replica_turns(count, worker)
 
 
 def _pool_of(message: Message) -> list[tuple[PayloadOrder, InferRequest]]:

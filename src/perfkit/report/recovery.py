@@ -26,7 +26,7 @@ def recover(folder: Path) -> Literal["whole", "recovered", "running"]:
     journals = [journal_of(table) for table in unsealed]
     if _still_growing(journals) or _held_open(journals):
         return "running"
-    (folder / ".reserve").unlink(missing_ok=True)
+    (folder / schema.RESERVE).unlink(missing_ok=True)
     for table, columns in unsealed.items():
         seal(table, columns)
     return "recovered"

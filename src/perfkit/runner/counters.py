@@ -3,10 +3,10 @@
 import contextlib
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from perfkit.runner.servers import Server
 from perfkit.store.facts import ServerCounters, StageCounters
+from perfkit.tensors import ModelSpec
 from perfkit.wire.control import ControlError
 
 _READ_TIMEOUT_S = 2
@@ -20,11 +20,13 @@ class CounterReader:
     def __init__(self, servers: Sequence[Server], inner_models: Iterable[str] = ()) -> None:
         """`inner_models` are those that the scenario's models call, where no config says so."""
         self._servers = servers
+        self.inner_specs = _inner_specs(servers[0], inner_models)
+        names = [model.name for model in (*servers[0].models.values(), *self.inner_specs)]
         self._models = [
             (target, name)
             for target, server in enumerate(servers)
             if server.offers("statistics")
-            for name in dict.fromkeys([*_with_ensemble_steps(server), *inner_models])
+            for name in dict.fromkeys(names)
         ]
 
     def read(self) -> Snapshot:
@@ -65,12 +67,13 @@ class CounterReader:
         ]
 
 
-def _with_ensemble_steps(server: Server) -> list[str]:
-    configs: dict[str, Any] = {model.name: model.config for model in server.models.values()}
-    names = list(configs)
-    for name in names:  # It grows as steps are found.
-        with contextlib.suppress(ControlError, AttributeError, KeyError, TypeError):
-            config = configs[name] if name in configs else server.control.model_config(name)
-            steps = (step["model_name"] for step in config["ensemble_scheduling"]["step"])
-            names += [step for step in dict.fromkeys(steps) if step not in names]
-    return names
+def _inner_specs(server: Server, named: Iterable[str]) -> list[ModelSpec]:
+    """The models that requests reach only through others: ensemble steps, and those named."""
+    specs = {model.name: model for model in server.models.values()}
+    outer, wanted = set(specs), [*specs, *named]
+    for name in wanted:  # It grows as steps are found.
+        with contextlib.suppress(ControlError, KeyError, TypeError):
+            specs[name] = specs.get(name) or server.control.model_spec(name)
+            steps = (specs[name].config or {})["ensemble_scheduling"]["step"]
+            wanted += {step["model_name"] for step in steps} - set(wanted)
+    return [spec for name, spec in sorted(specs.items()) if name not in outer]

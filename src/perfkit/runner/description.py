@@ -49,7 +49,7 @@ def opening_facts(scenario: Scenario, servers: Sequence[Server], options: WireOp
         transport=str(options),
         timeout_ns=scenario.load.timeout_ns,
         targets=[server.facts for server in servers],
-        models=list(map(_model_facts, servers[0].models.values())),
+        models=list(map(model_facts, servers[0].models.values())),
         thresholds=[fact for limits in scenario.thresholds for fact in _threshold_facts(limits)],
     )
 
@@ -59,12 +59,13 @@ def request_facts(recipe: Recipe, payloads: Iterable[Payload], seen: ShapeSet) -
     seen.update(tuple(each.shapes.items()) for each in payloads if each.name == recipe.name)
     shapes = [dict(each) for each in seen]
     batched = recipe.model.batched
-    names = [each.tensor.name for each in recipe.inputs] if shapes else []
+    names = [each.tensor.name for each in recipe.inputs]
+    spans = {name: [each[name] for each in shapes if name in each] for name in names}
     return RequestFacts(
         name=recipe.name,
         model=recipe.model.name,
         weight=recipe.weight,
-        shapes=", ".join(f"{name} {_spell_span([s[name] for s in shapes])}" for name in names),
+        shapes=", ".join(f"{name} {_spell_span(span)}" for name, span in spans.items() if span),
         row_shapes=len({tuple(shape[batched:] for shape in each.values()) for each in shapes}),
     )
 
@@ -83,6 +84,8 @@ def stage_facts(stage: Stage, replay: Replay | None, start_ns: int) -> StageFact
             window_ns = (stage.warmup_ns, stage.warmup_ns + (stage.duration_ns or 1))
             facts.rate = RateCurve(corners_of(stage)).mean_rate(*window_ns)
             facts.rate_shape = "ramp" if stage.rate.spike is None else "spike"
+    elif replay and replay.period_ns:
+        facts.rate, facts.rate_shape = len(replay.times_ns) * NS_PER_S / replay.period_ns, "trace"
     elif replay:
         times_ns = replay.times_ns[replay.times_ns >= stage.warmup_ns][: stage.count]
         times_ns = times_ns[times_ns < stage.warmup_ns + (stage.duration_ns or 2**62)]
@@ -138,7 +141,7 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _model_facts(model: ModelSpec) -> ModelFacts:
+def model_facts(model: ModelSpec) -> ModelFacts:
     def tensors(specs: dict[str, TensorSpec]) -> list[TensorFacts]:
         return [
             TensorFacts(name=s.name, datatype=s.datatype, shape=list(s.shape) if s.shape else None)

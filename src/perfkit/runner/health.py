@@ -13,7 +13,7 @@ from perfkit.wire.control import ControlError
 _PROBE_TIMEOUT_S = 1.5
 _WATCH_S = 0.7
 
-State = Literal["alive", "working", "stuck", "frozen", "gone"]
+State = Literal["alive", "working", "stuck", "frozen", "thawed", "gone"]
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Diagnosis:
 
     @property
     def ends_the_run(self) -> bool:
-        return self.state in ("stuck", "frozen", "gone")
+        return self.state in ("stuck", "frozen", "thawed", "gone")
 
 
 def diagnose(server: Server, target: int, model: str, is_silent: bool) -> Diagnosis:
@@ -56,6 +56,14 @@ def diagnose(server: Server, target: int, model: str, is_silent: bool) -> Diagno
     return Diagnosis("stuck", target, model, f"{health}; its statistics show no execution ending")
 
 
+def has_thawed(server: Server) -> bool:
+    """A server that is only swamped also misses health checks, until the load is taken off."""
+    try:
+        return server.control.within(_PROBE_TIMEOUT_S).is_live()
+    except ControlError:
+        return False
+
+
 def _stays_unreachable(server: Server) -> bool:
     """One broken probe may be the very fault that is dropping connections."""
     time.sleep(0.2)
@@ -78,7 +86,13 @@ def stoppage_finding(diagnosis: Diagnosis, url: str, timeout_ns: int, count: int
             evidence=evidence,
         )
     silence = f"{counted(count, 'request')} got no answer within {timeout_ns / NS_PER_S:g} s"
-    if diagnosis.state == "frozen":
+    if diagnosis.state == "thawed":
+        message = (
+            f"The whole server at {url} stopped answering: {silence}, and neither did a health "
+            "check. It came back once the load was off, so it was swamped or paused."
+        )
+        fix = "Lower the load, or bound the server's queue with max_queue_size."
+    elif diagnosis.state == "frozen":
         message = f"The whole server at {url} is frozen: {silence}, and neither did a health check."
         fix = "Check whether its process is stopped, swapping or deadlocked, and the network to it."
     else:

@@ -52,6 +52,7 @@ class Intake:
     ) -> None:
         self.ledger = Ledger()
         self.refusals = Refusals()
+        self.baseline_target = 0
         self.accusations: dict[int, Accusation] = {}
         self._timeout_ns = timeout_ns
         self._workers = workers

@@ -24,6 +24,7 @@ from perfkit.runner.progress import Progress, Update, silently, spell_stage
 from perfkit.runner.recheck import acquit, recheck
 from perfkit.runner.recording import FinishedRun, Recording
 from perfkit.runner.reference_server import reference_server
+from perfkit.runner.replicas import typical_replica
 from perfkit.runner.servers import Server, meet, model_names, require_alike, wire_options
 from perfkit.runner.stage import StageRun, Watcher
 from perfkit.runner.vigil import Vigil
@@ -56,6 +57,7 @@ def open_job(
     with contextlib.ExitStack() as stack:
         interrupts = stack.enter_context(Interrupts())
         links = stack.enter_context((workers or partial(local_workers, 1))())
+        staging.require_open_files(scenario, len(links))
         servers = []
         for target in scenario.target:
             reference = None
@@ -100,6 +102,7 @@ class Job:
 
         origin_ns = time.monotonic_ns()
         facts = description.opening_facts(scenario, servers, self._options)
+        facts.models += map(description.model_facts, self.counters.inner_specs)
         facts.workers = [link.facts for link in crew.links]
         threads = stack.enter_context(ThreadPoolExecutor(2))
         self._vigil = Vigil(servers, scenario.load.timeout_ns, threads)
@@ -126,6 +129,11 @@ class Job:
     def can_go_on(self) -> bool:
         is_stopped = self._is_halted or self._vigil.ends_the_run or self._interrupts.requested
         return self.facts.state == "running" and not is_stopped
+
+    @property
+    def acquitted_payloads(self) -> set[int]:
+        """Their baseline was spoilt, so rows that a watcher saw as wrong values were right."""
+        return self._recording.acquitted_payloads
 
     def now_ns(self) -> int:
         """On the clock of the stored rows."""
@@ -194,17 +202,26 @@ class Job:
     def _take_baseline(self, pool: Pool) -> tuple[Baseline, list[Records], list[Answer]]:
         records: list[Records] = []
         answers: list[Answer] = []
+        intake = self._recording.intake
+
+        def send_to(first_id: int, target: int) -> list[Answer]:
+            return self._dispatch.send_alone(first_id, target, Phase.BASELINE, records.append)
 
         def send_alone(first_id: int) -> list[Answer]:
             fraction = min(len(answers) / (2 * len(pool.payloads)), 1)
             self._progress(Update("Taking the baseline", fraction, f"{len(answers)} sent alone"))
-            fresh = self._dispatch.send_alone(first_id, 0, Phase.BASELINE, records.append)
+            fresh = send_to(first_id, intake.baseline_target)
             answers.extend(fresh)
             return fresh
 
         decode, scenario = decoder(self._options), self.scenario
         self._vigil.use(pool)
         try:
+            if not self._recording.has_begun:  # Once, so that a sweep keeps to one replica.
+                intake.baseline_target, first_answers = typical_replica(
+                    pool, len(self.servers), send_to, Verifier(decode)
+                )
+                answers.extend(first_answers)
             budget_ns = scenario.pool.baseline_ns
             baseline = take_baseline(
                 pool, send_alone, decode, scenario.checks, budget_ns, self._oracle

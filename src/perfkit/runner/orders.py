@@ -100,7 +100,8 @@ def corners_of(stage: Stage) -> Corners:
 
 def trace_orders(stage: Stage, replay: Replay, workers: int) -> list[Order]:
     active, columns = _active_workers(stage, workers), (replay.times_ns, replay.groups)
-    return [({}, [each[worker::active].tobytes() for each in columns]) for worker in range(active)]
+    fields = {"period_ns": replay.period_ns}
+    return [(fields, [each[w::active].tobytes() for each in columns]) for w in range(active)]
 
 
 def _active_workers(stage: Stage, workers: int) -> int:

@@ -68,7 +68,9 @@ def acquit(
     """
     causes = [key for key in intake.ledger.causes if key[:2] == (WRONG_VALUES, "baseline")]
     accused = intake.accusations
-    if len(causes) != 1 or causes[0][3] != 0 or not accused or baseline.remembering:
+    if len(causes) != 1 or causes[0][3] != intake.baseline_target:
+        return set(), None
+    if not accused or baseline.remembering:
         return set(), None
     cause = intake.ledger.causes[causes[0]]
     if cause.count != sum(each.count for each in accused.values()):

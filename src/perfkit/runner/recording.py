@@ -14,6 +14,7 @@ from perfkit.findings import Finding
 from perfkit.load.records import Records
 from perfkit.runner.health import Diagnosis
 from perfkit.runner.intake import Intake
+from perfkit.runner.replicas import with_baseline_named
 from perfkit.runner.rows import Judged, RowWriter
 from perfkit.scenario.model import Scenario, request_names
 from perfkit.scenario.saving import saved_keys, scrubbed, secrets_of, to_yaml
@@ -132,6 +133,7 @@ class Recording:
         python_models = {model.name for model in facts.models if model.platform == "python"}
         final, facts.failures = intake.refusals.findings(targets, facts.timeout_ns, self.diagnoses)
         wrong = intake.ledger.findings(targets, python_models)
+        wrong = [with_baseline_named(each, facts, intake.baseline_target) for each in wrong]
         if merged := next((each for each in final if each.kind == MERGED_SHAPES), None):
             wrong = [_blamed_on(merged, each) for each in wrong]
         facts.findings = [*final, *self._notes, *wrong]

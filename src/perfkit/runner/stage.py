@@ -169,7 +169,9 @@ class StageRun:
             start_ns, end_ns = max(w[0] for w in windows), min(w[1] for w in windows)
             if start_ns < end_ns:
                 facts.window_start_ns, facts.window_end_ns = start_ns, end_ns
-        if not self._aborted_ns:
+        if self._aborted_ns:
+            dispatch.vigil.reconsider()
+        else:
             dispatch.vigil.settle(dispatch.now_ns())
         if self._aborted_ns or dispatch.must_stop:
             return  # Its counts cannot be reconciled, and a stopped server would keep us waiting.
@@ -186,7 +188,7 @@ class StageRun:
         if stage.count:
             return min(self._measured / stage.count, 1)
         length_ns = stage.warmup_ns + stage.duration_ns if stage.duration_ns else None
-        if replay:
+        if replay and not replay.period_ns:
             length_ns = min(length_ns or 2**62, int(replay.times_ns[-1]) + 1)
         return min(max(now_ns - self._facts.start_ns, 0) / length_ns, 1) if length_ns else None
 

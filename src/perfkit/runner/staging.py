@@ -1,5 +1,6 @@
 """Makes a stage's payloads ready: builds the pool, and says what is known of it."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 
 from perfkit.errors import InputError
 from perfkit.findings import Finding
+from perfkit.load.open_files import most_connections
 from perfkit.runner.refusals import known_failure, shown
 from perfkit.scenario.load import Stage
 from perfkit.scenario.model import Scenario, stages_of, where
@@ -18,6 +20,7 @@ from perfkit.wire.options import WireOptions
 from perfkit.workload.pool import Pool, build_pool
 from perfkit.workload.recipe import Recipe, shaped
 from perfkit.workload.replay import Replay, read_replay
+from perfkit.workload.steps import turns_in_a_round
 
 _OPEN_LOOP_IN_FLIGHT = 32  # A guess, since it depends on a latency that is not yet known.
 
@@ -36,7 +39,7 @@ def require_stages_fit(scenario: Scenario, recipes: Sequence[Recipe], workers: i
             for recipe in recipes:
                 shaped(recipe, batch_size)
     for recipe in recipes:
-        if recipe.sequence and scenario.load.trace:
+        if recipe.sequence and scenario.load.trace and not scenario.load.trace.gaps:
             raise InputError(f"{recipe.place()}: a trace cannot replay sequences. Use a `rate`.")
         ids = recipe.sequence.ids if recipe.sequence else None
         if ids and ids[1] - ids[0] + 1 < (wanted := max(most_in_flight(scenario, 1), workers)):
@@ -44,6 +47,16 @@ def require_stages_fit(scenario: Scenario, recipes: Sequence[Recipe], workers: i
                 f"{recipe.place('sequence', 'ids')}: {wanted} sequences can be live at once, and "
                 "each needs an id. Widen the range."
             )
+
+
+def require_open_files(scenario: Scenario, workers: int) -> None:
+    connections, wanted = most_connections(), math.ceil(most_in_flight(scenario, 1) / workers)
+    if wanted * len(scenario.target) > connections and not scenario.target[0].is_grpc:
+        raise InputError(
+            f"{where(scenario, 'load')}: {wanted:,} HTTP requests in flight take a connection "
+            f"each, and the limit on open files leaves room for {connections:,}. Raise it with "
+            "`ulimit -n`, add --processes, or use gRPC."
+        )
 
 
 def most_in_flight(scenario: Scenario, open_loop_guess: int = _OPEN_LOOP_IN_FLIGHT) -> int:
@@ -124,6 +137,21 @@ def pool_findings(staged: Staged, in_flight: int) -> Iterator[Finding]:
             ),
             fix="Raise `pool.size`, `pool.memory` or `pool.baseline_time`, or give more data.",
         )
+    for group in pool.groups:
+        recipe, held = group.recipe, len(group.first_ids)
+        if recipe.data and held < (
+            turns := turns_in_a_round(recipe.data, recipe.most_rows(), bool(recipe.sequence))
+        ):
+            yield Finding(
+                kind="data-left-out",
+                severity="warning",
+                message=(
+                    f"The data of {recipe.name!r} makes {turns:,} payloads, and the pool holds "
+                    f"only {held:,}. The rest were not sent."
+                ),
+                fix="Raise `pool.size`, `pool.memory` or `pool.baseline_time`.",
+                evidence={"request": recipe.name, "payloads": turns, "held": held},
+            )
     if replay and replay.shapes_in_trace > len(replay.mix):
         yield Finding(
             kind="trace-sampled",

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future
+from dataclasses import replace
 
 import numpy as np
 
 from perfkit.load.records import Records, Status
-from perfkit.runner.health import Diagnosis, diagnose
+from perfkit.runner.health import Diagnosis, diagnose, has_thawed
 from perfkit.runner.servers import Server
 from perfkit.units import NS_PER_S
 from perfkit.workload.pool import Pool
@@ -70,6 +71,12 @@ class Vigil:
             self._conclude(now_ns)
         while not self.ends_the_run and self._start_probe(now_ns):
             self._conclude(now_ns)
+
+    def reconsider(self) -> None:
+        """Once the load has been broken off."""
+        for subject, diagnosis in self.diagnoses.items():
+            if diagnosis.state == "frozen" and has_thawed(self._servers[diagnosis.target]):
+                self.diagnoses[subject] = replace(diagnosis, state="thawed")
 
     def _start_probe(self, now_ns: int) -> bool:
         silent = [

@@ -64,13 +64,15 @@ class Scenario(Section):
         scenario._document = document
         return scenario
 
+    @model_validator(mode="before")
     @classmethod
-    def with_defaults(cls, keys: dict[str, Any]) -> dict[str, Any]:
+    def _format_is_known(cls, keys: Any) -> Any:
         # Before any other key is looked at, since a newer format may have changed them all.
-        if str(keys.get("version")).isdigit() and int(keys["version"]) > FORMAT_VERSION:
+        version = str(keys.get("version")) if isinstance(keys, Mapping) else ""
+        if version.isdigit() and int(version) > FORMAT_VERSION:
             raise KeyProblem(
                 "version",
-                f"this scenario is of format {keys['version']}, and this perfkit reads up to "
+                f"this scenario is of format {version}, and this perfkit reads up to "
                 f"{FORMAT_VERSION}. Upgrade perfkit",
             )
         return keys

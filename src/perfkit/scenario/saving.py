@@ -12,6 +12,7 @@ from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
 from perfkit.scenario.document import VARIABLE, KeyPath, find_key
 from perfkit.scenario.model import Scenario, document_of
+from perfkit.scenario.target import basic_credentials
 
 _HARMLESS_HEADERS = frozenset({"host", "user-agent", "accept", "triton_grpc_error"})
 _SECRET_NAME = re.compile("token|secret|passw|key|auth|credential", re.IGNORECASE)
@@ -47,7 +48,7 @@ def secrets_of(scenario: Scenario) -> list[str]:
                 secrets.update((value, *value.split()[1:]))
         for url in (urlsplit(target.url), urlsplit(target.metrics or "")):
             password = url.password or url.username or ""
-            secrets.update((password, unquote(password), url.query))
+            secrets.update((password, unquote(password), basic_credentials(url), url.query))
     for _, template in document_of(scenario).templates():
         names = (name for _, name in VARIABLE.findall(template) if _SECRET_NAME.search(name))
         secrets.update(os.environ.get(name, "") for name in names)

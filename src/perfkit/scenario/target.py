@@ -1,8 +1,9 @@
 """The `target` and `transport` sections: where requests go, and how they travel."""
 
+import base64
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
@@ -40,6 +41,14 @@ def split_url(url: str) -> SplitResult:
     if parts.scheme.startswith("grpc") and parts.path.strip("/"):
         raise ValueError("a gRPC URL has no path. Write grpc://host:port")
     return parts
+
+
+def basic_credentials(parts: SplitResult) -> str:
+    """A URL's user and password as HTTP Basic authentication sends them; empty without any."""
+    if parts.username is None:
+        return ""
+    login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+    return base64.b64encode(login.encode()).decode()
 
 
 class Tls(Section):

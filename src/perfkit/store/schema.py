@@ -12,6 +12,7 @@ SUMMARY = "summary.json"
 REQUESTS = "requests.parquet"
 TELEMETRY = "telemetry.parquet"
 EVIDENCE = "evidence"
+RESERVE = ".reserve"  # Space held during a run, so that a disk that fills still takes the report.
 NO_STAGE = -1  # The stage of requests that were sent alone, outside the load.
 
 

@@ -64,8 +64,7 @@ class RunWriter:
             # Exclusive, so that two runs started together cannot share a folder.
             with (self.path / schema.SCENARIO).open("x", encoding="utf-8") as file:
                 file.write(scenario_text)
-            # Given back at the end, so that a disk that filled up still takes the report.
-            self._reserve = self.path / ".reserve"
+            self._reserve = self.path / schema.RESERVE
             self._reserve.write_bytes(bytes(_RESERVE_BYTES))
             self._requests = Journal(self.path / schema.REQUESTS, schema.REQUEST_SCHEMA)
             self._telemetry = Journal(self.path / schema.TELEMETRY, schema.TELEMETRY_SCHEMA)

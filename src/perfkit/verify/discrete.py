@@ -26,7 +26,8 @@ _WIDER_THAN_ANY_VOCABULARY = 2**20
 
 def is_discrete(name: str, rows: Sequence[Row], payload: Payload) -> bool:
     datatype = rows[0].datatype
-    if datatype not in FLOAT_TYPES or _BOX_NAME.search(name):
+    is_list_of_boxes = all(len(row.shape) == 2 and row.shape[1] in _BOX_WIDTHS for row in rows)
+    if datatype not in FLOAT_TYPES or is_list_of_boxes or _BOX_NAME.search(name):
         return True
     numbers = finite(np.concatenate([row.numbers()[:1024] for row in rows[:_ROWS_LOOKED_AT]]))
     if (numbers % 1).any() or abs(numbers).max(initial=0) > _LARGEST_LABEL[datatype]:
@@ -40,17 +41,6 @@ def _has_fractions(tensor: Tensor) -> bool:
         return False
     numbers = np.frombuffer(tensor.data, DTYPES[tensor.datatype])[:1024].astype(float)
     return bool((finite(numbers) % 1).any())
-
-
-def are_boxes_reordered(row: Row, right: Row) -> bool:
-    """Whether most of a list of boxes is still there, in whatever order."""
-    if len(row.shape) != 2 or row.shape[1] not in _BOX_WIDTHS or not 2 <= row.shape[0] <= 1_000:
-        return False
-    boxes, right_boxes = (finite(each.numbers()).reshape(row.shape) for each in (row, right))
-    gaps = np.linalg.norm(boxes[:, None] - right_boxes[None], axis=2)
-    is_there = gaps.min(axis=1) <= 0.01 * np.linalg.norm(boxes, axis=1)
-    has_moved = is_there & (gaps.argmin(axis=1) != np.arange(len(boxes)))
-    return bool(is_there.mean() >= 0.5 and has_moved.any())
 
 
 def cannot_flip_into(own: Row, other: Row, distinct_share: float, value_span: float) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 
 from perfkit.scenario.checks import OutputCheck
 from perfkit.tensors import FLOAT_TYPES, Array, spell_shape
-from perfkit.verify.discrete import are_boxes_reordered, cannot_flip_into
+from perfkit.verify.discrete import cannot_flip_into
 from perfkit.verify.geometry import Geometry
 from perfkit.verify.problems import CROSSTALK, VALUE_DRIFT, WRONG_VALUES, Problem, gravest
 from perfkit.verify.rows import Row, distance, finite
@@ -75,7 +75,8 @@ class ValueCheck:
         self.inputs = len(distinct)
         # A constant may still come in a few versions, one for each batch size's rounding.
         alike_share = _ALIKE_SHARE if self._distinct_share < 0.5 and not discrete else 0
-        self.is_constant = len(self._owners) == 1 or all(
+        fewest_answers = 1 if discrete else max(1, len(distinct) // 10)
+        self.is_constant = len(self._owners) <= fewest_answers or all(
             each.mean_spread <= max(alike_share, _CONSTANT_SHARE) * each.norm for each in around
         )
 
@@ -111,6 +112,8 @@ class ValueCheck:
         noise = FP16_NOISE_SHARE * max(around.norm, self._typical_norm)
         if around.spread < _ALIKE_SHARE * around.norm or around.peers < _FEWEST_PEERS:
             limit = max(limit, noise)
+        if not around.norm:  # A row of zeros has no scale of its own.
+            limit = max(limit, _WRONG_SHARE_OF_PEAK * self._value_span)
         if source != "baseline":
             limit = min(limit, noise)
         return max(limit, ROUNDING_SHARE * around.norm)
@@ -162,7 +165,8 @@ class ValueCheck:
         is_wrong = self.has_own_limits or self._is_wrong(
             gap, numbers, rights, row, right_row, right
         )
-        twin = self._twin(row, right_row, is_wrong) or self._neighbour(gap, numbers, right_row)
+        twin = self._twin(row, right_row, is_wrong)
+        twin = twin or self._neighbour(gap, numbers, right_row, is_wrong)
         if twin:
             return self._crosstalk(row, twin)
         if self.discrete:
@@ -198,7 +202,7 @@ class ValueCheck:
         largest_gap = abs(np.where(np.isfinite(rights), numbers - finite(rights), 0)).max(initial=0)
         is_far = gap > self.wrong_beyond(right_row, right.source)
         is_gross = largest_gap > self._gross_gap(right_row)
-        return (is_far or is_gross) and (right.is_strict or not are_boxes_reordered(row, right_row))
+        return bool(is_far or is_gross)
 
     def _gross_gap(self, right_row: Row) -> float:
         peak = max(self._geometry.around[right_row.key].peak, self._typical_peak)
@@ -223,11 +227,16 @@ class ValueCheck:
             twin if is_telling or (is_wrong and differing and self._distinct_share > 0.9) else None
         )
 
-    def _neighbour(self, gap: float, numbers: Array, right_row: Row) -> Row | None:
+    def _neighbour(self, gap: float, numbers: Array, right_row: Row, is_wrong: bool) -> Row | None:
         """The other input whose answer this is, but for noise."""
         around = self._geometry.around[right_row.key]
         least_gap = max(ROUNDING_SHARE * around.norm, _NEIGHBOUR_LEAST_MOVE * around.spread)
         if self.discrete or len(numbers) < _NEIGHBOUR_FEWEST_ELEMENTS or gap <= least_gap:
+            return None
+        if (
+            not is_wrong
+            and _elements_that_matter(numbers - right_row.numbers()) < _FEWEST_TELLING_ELEMENTS
+        ):
             return None
         (nearest_gap, nearest), *others = self._geometry.nearest_two(numbers)
         next_gap = min([gap, *(each for each, _ in others)])
@@ -250,6 +259,13 @@ class ValueCheck:
 
     def _problem(self, kind: str, variant: str, text: str, row: Row, share: float = 0) -> Problem:
         return Problem(kind, variant, text, self.name, row.owner.row, share=share)
+
+
+def _elements_that_matter(gaps: Array) -> float:
+    """Over how many elements a difference is spread: 2 for a softmax that tips between two."""
+    with np.errstate(all="ignore"):
+        squares = (finite(gaps) / abs(finite(gaps)).max()) ** 2
+    return float(squares.sum() ** 2 / (squares**2).sum())
 
 
 def spell_percent(share: float) -> str:

@@ -7,10 +7,10 @@ import tempfile
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 from perfkit.errors import InputError
-from perfkit.scenario.target import DEFAULT_PORTS, Target, Tls, split_url
+from perfkit.scenario.target import DEFAULT_PORTS, Target, Tls, basic_credentials, split_url
 from perfkit.textfiles import unreadable
 
 _MAX_PEM_BYTES = 4 * 1024**2
@@ -34,9 +34,8 @@ class Endpoint:
         """`url` is for the reference server, whose address is known only once it runs."""
         parts, tls = split_url(url or target.url), target.tls or Tls()
         headers = {name.lower(): value for name, value in target.headers.items()}
-        if parts.username is not None:
-            login = f"{unquote(parts.username)}:{unquote(parts.password or '')}".encode()
-            headers.setdefault("authorization", f"Basic {base64.b64encode(login).decode()}")
+        if credentials := basic_credentials(parts):
+            headers.setdefault("authorization", f"Basic {credentials}")
         endpoint = cls(
             scheme=parts.scheme,
             host=parts.hostname or "",

@@ -30,7 +30,9 @@ class Http1Channel:
         self._headers: dict[bytes, bytes] = {}
         self._chunks: list[bytes] = []
         self._received_bytes = 0
-        self._status = 0  # Set once a reply is complete.
+        self._complete: tuple[int, dict[bytes, bytes], bytes] | None = (
+            None  # Status, headers, body.
+        )
         self._keep_alive = True
         self.on_body = self._chunks.append  # The parser calls this without entering Python.
         self._parser = httptools.HttpResponseParser(self)
@@ -52,12 +54,12 @@ class Http1Channel:
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            if not self._status:
+            if not self._complete:
                 self._end(_not_http(data, str(error)))
                 return
             self._keep_alive = False
-        if self._status:
-            self._deliver()
+        if self._complete:
+            self._deliver(*self._complete)
         elif self._received_bytes > self._listener.max_reply_bytes:
             self._end(reply_too_large(self._listener.max_reply_bytes))
         elif self._received_bytes > _MAX_HEAD_BYTES and not self._chunks:
@@ -68,8 +70,8 @@ class Http1Channel:
             return
         framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
         if self._ticket is not None and self._chunks and not framed:
-            self._status, self._keep_alive = self._parser.get_status_code(), False
-            self._deliver()  # Such a body runs until the connection closes.
+            self._keep_alive = False  # Such a body runs until the connection closes.
+            self._deliver(self._parser.get_status_code(), self._headers, b"".join(self._chunks))
             return
         when = f"after {self._received_bytes:,} bytes of" if self._received_bytes else "before"
         self._end(Failure(CONNECTION, f"{reason} {when} the reply"))
@@ -86,19 +88,18 @@ class Http1Channel:
         self._headers[name.lower()] = value
 
     def on_message_complete(self) -> None:
-        status = self._parser.get_status_code()
-        if self._status:
+        if self._complete:
             raise ValueError("two replies to one request")
-        if status < 200:  # An interim reply; the real one follows.
-            self._headers.clear()
-        else:
-            self._status, self._keep_alive = status, self._parser.should_keep_alive()
+        status = self._parser.get_status_code()
+        if status >= 200:  # Below that it is an interim reply, and the real one follows.
+            self._complete = (status, self._headers, b"".join(self._chunks))
+            self._keep_alive = self._parser.should_keep_alive()
+            self._chunks.clear()
+        self._headers = {}
 
-    def _deliver(self) -> None:
-        ticket, status, headers = self._ticket, self._status, self._headers
-        body = b"".join(self._chunks)
-        self._chunks.clear()
-        self._ticket, self._status, self._headers, self._received_bytes = None, 0, {}, 0
+    def _deliver(self, status: int, headers: dict[bytes, bytes], body: bytes) -> None:
+        ticket = self._ticket
+        self._ticket, self._complete, self._received_bytes = None, None, 0
         if self._keep_alive:
             self._link.on_room()
         else:

@@ -1,0 +1,90 @@
+"""Each fault of the reference server is found and given its kind. The harness is not told which."""
+
+from pathlib import Path
+
+import pytest
+
+from perfkit.runner.run import run_scenario
+from perfkit.scenario.model import Scenario
+from testbed import harness
+from testbed.harness import PROTOCOLS, finding
+
+# The fault, its rate, how many requests to send, and the finding's kind and severity.
+CASES = [
+    ("swap-rows", "0.1%", 2000, "crosstalk", "error"),
+    ("stale-response", "0.1%", 2000, "crosstalk", "error"),
+    ("truncate-output", "0.1%", 2000, "byte-size", "error"),
+    ("nan", "0.1%", 2000, "wrong-values", "error"),
+    ("oversize-batch", "0.1%", 2000, "batch-too-large", "error"),
+    ("drop-connection", "0.1%", 2000, "request-errors", "error"),
+    ("stall", "0.1%", 2000, "stall", "warning"),
+    ("hang", "1%", 10**6, "hang", "error"),
+    ("crash", "1%", 10**6, "server-lost", "error"),
+]
+MERGE_CASE = ("merge-shapes", "100%", 300, "batcher-merged-shapes", "error")
+
+
+def run(folder, protocol, fault, count):
+    return harness.run(
+        folder,
+        target={"url": "reference", "protocol": protocol, "fault": fault},
+        model="echo",
+        requests=[{"inputs": {"x": [2, 16]}}],
+        load={"concurrency": 4, "count": count, "timeout": "1s" if "hang" in fault else "20s"},
+    )
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize(("fault", "rate", "count", "kind", "severity"), CASES)
+def test_a_fault_gets_its_kind(tmp_path, protocol, fault, rate, count, kind, severity):
+    result = run(tmp_path, protocol, f"{fault}={rate}", count)
+    assert finding(result, kind).severity == severity
+    assert harness.errors(result) == ({kind} if severity == "error" else set())
+    assert result.summary.exit_code == (severity == "error")
+    counts = result.summary.stages[0].counts
+    if fault in ("hang", "crash"):
+        assert finding(result, kind).evidence["state"] == {"hang": "stuck", "crash": "gone"}[fault]
+    else:
+        assert counts.total == count and counts.failed <= 10
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_merged_shapes_name_a_colliding_pair(tmp_path, protocol):
+    fault, _, count, kind, _ = MERGE_CASE
+    changes = {
+        "target.fault": fault,
+        "target.protocol": protocol,
+        "load.count": count,
+        "pool.size": 4,
+    }
+    result = run_scenario(Scenario.from_file("mixed_shapes", changes), tmp_path)
+    found = finding(result, kind)
+    assert (found.cause, found.severity) == (kind, "error") and "22.09" in found.fix
+    pixels = {"wide": 256 * 384, "tall": 384 * 256, "medium": 256 * 336, "square": 256 * 256}
+    for first, *_, failing in found.evidence["colliding_requests"]:
+        assert pixels[first] < pixels[failing]  # Only then does the buffer overflow.
+    assert found.evidence["colliding_requests"][0][0] in found.message
+
+
+def test_the_run_ends_by_itself_when_the_very_first_request_hangs(tmp_path):
+    result = run(tmp_path, "grpc", "hang=100%", 100)
+    assert harness.errors(result) == {"hang"} and result.summary.exit_code == 1
+    assert list(harness.rows(result, phase=None).outcome) == ["timeout"]
+
+
+def test_failures_within_the_error_rate_are_warnings_but_wrong_answers_never_are(tmp_path):
+    def verdict(fault):
+        target = {"url": "reference", "protocol": "http", "fault": fault}
+        keys = {"requests": [{"inputs": {"x": [1, 16]}}], "thresholds": {"error_rate": "5%"}}
+        load = {"concurrency": 4, "count": 400}
+        return harness.run(tmp_path, target=target, model="echo", load=load, **keys).summary.verdict
+
+    assert (verdict("drop-connection=1%"), verdict("nan=1%")) == ("pass", "fail")
+
+
+def test_the_manuals_table_is_these_cases():
+    page = (Path(__file__).parents[2] / "docs/checks.md").read_text()
+    lines = [
+        f"| `{f}` | {rate} | `{kind}` | {how} |" for f, rate, _, kind, how in [MERGE_CASE, *CASES]
+    ]
+    assert "\n".join(lines) in page

@@ -1,0 +1,124 @@
+import re
+
+import pytest
+
+from perfkit.errors import InputError
+from perfkit.scenario.model import Scenario, request_names, stages_of
+from perfkit.scenario.retarget import target_overrides
+from perfkit.scenario.shipped import shipped_scenarios
+
+CLEAN = """\
+target: grpc://localhost:8001
+model: café
+requests:
+  - name: wide
+    inputs:
+      images: [8, 256, 384, 3]
+load:
+  concurrency: 4
+  count: 1000
+  timeout: 90s
+"""
+
+
+def read(tmp_path, text, encoding="utf-8", **overrides):
+    path = tmp_path / "s.yaml"
+    path.write_bytes(text.encode(encoding))
+    return Scenario.from_file(path, overrides)
+
+
+def test_three_keys_are_enough():
+    scenario = Scenario.from_dict({"target": "reference", "model": "m", "load": {}})
+    (stage,) = stages_of(scenario)
+    assert (stage.concurrency, stage.duration_ns, stage.warmup_ns) == (1, 10**10, 10**9)
+    assert request_names(scenario) == ["m"]
+
+
+@pytest.mark.parametrize("name", shipped_scenarios())
+def test_shipped_scenarios_are_found_by_name(name):
+    assert Scenario.from_file(name).name == name
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (CLEAN.replace("\n", "\r\n"), "utf-8-sig"),
+        (CLEAN, "utf-16"),
+        (CLEAN, "cp1252"),
+        (CLEAN.replace("load", "Load").replace("concurrency", "CONCURRENCY "), "utf-8"),
+        (CLEAN.replace("90s", "1m 30 s").replace("1000", "1,000").replace("\n", "  \n"), "utf-8"),
+    ],
+    ids=range(5),
+)
+def test_an_untidy_file_reads_as_the_clean_one(tmp_path, text, encoding):
+    assert read(tmp_path, text, encoding).model_dump() == read(tmp_path, CLEAN).model_dump()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        (
+            "concurrency",
+            "concurency",
+            ":8: load.concurency: unknown key. Did you mean 'concurrency'?",
+        ),
+        ("count: 1000", "concurrency: 2", ":9: the key 'concurrency' is given twice"),
+        ("count: 1000", "Concurrency: 2", "'concurrency' is given twice"),
+        ("count: 1000", "rate: 5", ":9: load.rate: `concurrency` already sets the load"),
+        ("90s", "90", ":10: load.timeout: 90 is not a duration"),
+        ("concurrency: 4", "concurrency: [1,000]", ":8: load.concurrency[1]: must be at least 1"),
+        ("concurrency: 4", "concurrency: 1000000", "at most 20,000, which is the limit"),
+        ("concurrency: 4", "rate: 1e9", "at most 1,000,000 a second"),
+        ("[8, 256", "[-1, 256", ":6: requests[0].inputs.images.shape: give the size to send"),
+        ("[8, 256", "[n, 256", "unknown dimension 'n'"),
+        ("model: café\n", "", "model: this key is required"),
+        ("grpc://", "", ":1: target.url: the target must be `reference`, or a URL"),
+        ("  concurrency", "\tconcurrency", "spaces, not tabs"),
+        (
+            "café",
+            "${PERFKIT_UNSET}",
+            ":2: model: the environment variable PERFKIT_UNSET is not set",
+        ),
+        ("model: café", "model: m\nversion: 2\nnovel: 1", "of format 2"),
+        ("model: café", "model: m\nthresholds: {request: wid, p99: 1s}", "Did you mean 'wide'?"),
+        ("model: café", "model: m\ntransport: {tensors: json}", "need HTTP"),
+        ("café", "[" * 40 + "]" * 40, "nested more than 32 deep"),
+        ("café", "&a [*a]", "aliases"),
+        ("café", "!!python/object/apply:os.getcwd []", "not valid YAML"),
+        (CLEAN, "just words", "a scenario is a YAML mapping"),
+    ],
+    ids=lambda each: each[:24],
+)
+def test_a_mistake_is_told_with_its_place(tmp_path, old, new, expected):
+    with pytest.raises(InputError, match=re.escape(expected)) as caught:
+        read(tmp_path, CLEAN.replace(old, new))
+    assert str(caught.value).startswith(str(tmp_path / "s.yaml"))
+
+
+def test_aliases_may_not_grow_without_bound(tmp_path):
+    levels = [f"k{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]" for n in range(9)]
+    with pytest.raises(InputError, match="once aliases are written out"):
+        read(tmp_path, "\n".join(["k0: &a0 [1]", *levels]))
+
+
+def test_a_header_cannot_smuggle_another(tmp_path):
+    with pytest.raises(InputError, match="one line") as caught:
+        read(tmp_path, CLEAN, **{"target.headers.token": "hush\r\nX: y"})
+    assert "hush" not in str(caught.value)
+
+
+def test_an_override_takes_the_place_of_its_rival(tmp_path):
+    load = read(tmp_path, CLEAN, **{"load.duration": "3s", "load.rate": [5, 10]}).load
+    assert (load.count, load.concurrency, load.duration_ns) == (None, (), 3 * 10**9)
+
+
+def test_another_target_keeps_what_still_applies(tmp_path):
+    target = "{url: 'grpcs://a:1', tls: {verify: false}, headers: {k: v}, metrics: 'http://a/m'}"
+    read(tmp_path, CLEAN.replace("grpc://localhost:8001", target))
+    kept = target_overrides(tmp_path / "s.yaml", "http://b:2")
+    assert kept == {"target": {"url": "http://b:2", "headers": {"k": "v"}}}
+
+
+def test_paths_are_relative_to_the_file(tmp_path):
+    scenario = read(tmp_path, CLEAN.replace("[8, 256, 384, 3]", "data/x.npy"))
+    assert scenario.requests[0].inputs["images"].file == tmp_path / "data/x.npy"

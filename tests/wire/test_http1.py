@@ -1,0 +1,88 @@
+import gzip
+import random as randomness
+
+import pytest
+
+from perfkit.wire.http1 import Http1Channel
+from testbed.channels import Ends
+
+OK = b"HTTP/1.1 200 OK\r\n"
+ZIPPED = gzip.compress(b"hello")
+
+
+def answered(reply, seed=0, then_closes=False):
+    ends = Ends(Http1Channel)
+    ends.start((b"request",), "a")
+    ends.feed_in_pieces(reply, randomness.Random(seed))
+    if then_closes:
+        ends.channel.lost("the server closed the connection")
+    return ends
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    ("reply", "header_length"),
+    [
+        (OK + b"Content-Length: 5\r\nInference-Header-Content-Length: 2\r\n\r\nhello", 2),
+        (OK + b"Transfer-Encoding: chunked\r\n\r\n2\r\nhe\r\n3\r\nllo\r\n0\r\n\r\n", -1),
+        (b"HTTP/1.1 100 Continue\r\n\r\n" + OK + b"content-length: 5\r\n\r\nhello", -1),
+        (OK + b"Content-Encoding: gzip\r\nContent-Length: %d\r\n\r\n" % len(ZIPPED) + ZIPPED, -1),
+    ],
+    ids=["length", "chunked", "interim", "gzip"],
+)
+def test_a_reply_is_the_same_however_it_is_framed_and_cut(reply, header_length, seed):
+    ends = answered(reply, seed)
+    assert ends.replies == {"a": (b"hello", header_length)}
+    ends.start((b"again",), "b")
+    ends.channel.feed(reply)
+    assert ends.replies["b"] == ends.replies["a"]
+
+
+def test_a_body_may_run_until_the_connection_closes():
+    ends = answered(b"HTTP/1.0 200 OK\r\n\r\nhello", then_closes=True)
+    assert ends.replies == {"a": (b"hello", -1)} and ends.retired
+
+
+def test_connection_close_retires_the_channel():
+    ends = answered(OK + b"Connection: close\r\nContent-Length: 0\r\n\r\n")
+    assert "a" in ends.replies and ends.retired and not ends.has_room
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        (OK + b"Content-Length: 9\r\n\r\nhello", "closed the connection after"),
+        (b"SSH-2.0-OpenSSH\r\n", "not valid HTTP/1.1"),
+        (b'HTTP/1.1 400 X\r\nContent-Length: 15\r\n\r\n{"error":"bad"}', "HTTP 400: bad"),
+        (
+            b"HTTP/1.1 502 X\r\nContent-Length: 25\r\n\r\n<title>Bad &amp; </title>",
+            "titled 'Bad &'",
+        ),
+        (OK + b"Content-Encoding: gzip\r\nContent-Length: 2\r\n\r\nno", "decompressed"),
+        (OK + b"Inference-Header-Content-Length: 9\r\nContent-Length: 0\r\n\r\n", "past the end"),
+        (OK + b"Content-Length: 9999999999\r\n\r\n" + bytes(2 * 1024**2), "larger than the limit"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_reply_is_a_failure_that_says_why(reply, expected):
+    assert expected in str(answered(reply, then_closes=True).failures["a"])
+
+
+def test_a_compression_bomb_is_refused():
+    bomb = gzip.compress(bytes(5 * Ends.max_reply_bytes))
+    ends = answered(OK + b"Content-Encoding: gzip\r\nContent-Length: %d\r\n\r\n" % len(bomb) + bomb)
+    assert ends.failures["a"].status == "protocol"
+
+
+def test_a_reply_too_many_never_reaches_the_next_call():
+    reply = OK + b"Content-Length: 1\r\n\r\n"
+    ends = Ends(Http1Channel)
+    ends.start((b"request",), "a")
+    ends.channel.feed(reply + b"1" + reply + b"2")
+    assert ends.replies == {"a": (b"1", -1)} and ends.closed
+
+
+def test_abandoning_a_call_closes_the_connection():
+    ends = answered(OK)
+    assert ends.channel.abandon(lambda _: True) == ["a"]
+    assert ends.closed and not ends.failures
