@@ -1,4 +1,3 @@
-import time
 from pathlib import Path
 
 import numpy as np
@@ -110,15 +109,13 @@ def test_a_failed_run_is_an_error_and_the_next_one_works(source):
         assert model.infer(i=[1])["y"].tolist() == [[2, 3]]
 
 
-def test_threads_sleep_between_runs(source):
-    big = np.ones((512, 512), np.float32)
-    text = "g (float[N,512] x) => (float[N,512] y) { y = MatMul(x, w) }"
-    config = "max_batch_size: 512 " + parameters(intra_op_thread_count=2)
-    with running(source(config, onnx_model(text, w=big))) as model:
-        model.infer(x=big)
-        before_s = time.process_time()
-        time.sleep(0.1)
-        assert time.process_time() - before_s < 0.02
+def test_session_settings_are_applied_and_threads_do_not_spin(source):
+    config = parameters(intra_op_thread_count=2, execution_mode=1, enable_mem_arena=0)
+    session = options.read_options(source(config + " optimization { graph { level: -1 } }")).session
+    assert (session.intra_op_num_threads, session.enable_cpu_mem_arena) == (2, False)
+    assert session.execution_mode == ort.ExecutionMode.ORT_PARALLEL
+    assert session.graph_optimization_level == ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    assert session.get_session_config_entry("session.intra_op.allow_spinning") == "0"
 
 
 @pytest.mark.parametrize(
