@@ -12,5 +12,5 @@ requests:
     inputs:
       images: [4, 256, 192, 3]
 load:
-  concurrency: 4
+  concurrency: 2
   duration: 5s
