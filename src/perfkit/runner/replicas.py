@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from perfkit.findings import Finding
+from perfkit.store.facts import RunFacts
 from perfkit.verify.baseline import Answer
 from perfkit.verify.problems import WRONG_VALUES
 from perfkit.verify.rows import Row, distance, finite, outputs_of, rows_of
@@ -37,9 +38,15 @@ def typical_replica(
     return chosen, answers[chosen]
 
 
-def with_baseline_named(finding: Finding, baseline_url: str) -> Finding:
+def with_baseline_named(finding: Finding, facts: RunFacts, baseline_target: int) -> Finding:
     """Where two replicas differ, it may be the other one that is wrong."""
+    baseline_url = facts.targets[baseline_target].url
     if finding.kind != WRONG_VALUES or finding.evidence["target"] == baseline_url:
+        return finding
+    covered = (each for baseline in facts.baselines for each in baseline.outputs)
+    if not any(
+        c.against == "baseline" and c.output in finding.evidence["outputs"] for c in covered
+    ):
         return finding
     return replace(
         finding,
