@@ -1,5 +1,5 @@
 """HTTP/1.1, HTTP/2 and gRPC's framing, with no knowledge of inference.
 
-These are callbacks on asyncio protocols, because aiohttp and grpc.aio cost several times as much
-CPU for each request as all the rest of the server (see docs/server.md).
+These are callbacks on asyncio protocols, because on aiohttp and grpc.aio the server fell well
+short of half of Triton's throughput (see docs/server.md).
 """
