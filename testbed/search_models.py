@@ -1,8 +1,6 @@
 """Python models for the tests of shrink, capacity and init. Triton and the reference server
 both serve them."""
 
-import subprocess
-import sys
 import textwrap
 
 from testbed.triton import write_model
@@ -69,8 +67,3 @@ def write_ensemble(repository):
     write_python_model(repository, "plain")
     write_python_model(repository, "takes_seven", dims="[7]")
     write_model(repository, "pipeline", ENSEMBLE)
-
-
-def perfkit(*arguments, cwd, env=None):
-    command = [sys.executable, "-m", "perfkit", *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
