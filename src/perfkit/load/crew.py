@@ -19,7 +19,7 @@ from perfkit.store.facts import WorkerFacts
 _SOCKET_BUFFER_BYTES = 4 * 1024**2
 _SILENCE_LIMIT_S = 60  # In the middle of a message.
 _EXIT_WAIT_S = 5
-_WORKER_ENVIRONMENT = {
+CHILD_ENVIRONMENT = {
     # glibc would otherwise hand each large reply's memory back, and fault it in again.
     "MALLOC_MMAP_THRESHOLD_": str(32 * 1024**2),
     "MALLOC_TRIM_THRESHOLD_": str(128 * 1024**2),
@@ -74,7 +74,7 @@ def _start_worker(descriptor: int) -> subprocess.Popen[bytes]:
         # -P, so that a file in the working directory cannot stand in for a module.
         [sys.executable, "-P", "-m", "perfkit.load.worker", str(descriptor)],
         pass_fds=[descriptor],
-        env=_WORKER_ENVIRONMENT | dict(os.environ),
+        env=CHILD_ENVIRONMENT | dict(os.environ),
         stdin=subprocess.DEVNULL,
         start_new_session=True,  # Ctrl-C goes to the run alone, which decides how to stop.
     )

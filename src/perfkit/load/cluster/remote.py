@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import queue
 import socket
 import subprocess
@@ -13,7 +14,7 @@ from typing import Any
 from perfkit.errors import ExitCode, InputError, RunError
 from perfkit.load.cluster.address import Address
 from perfkit.load.cluster.peer import start_thread
-from perfkit.load.crew import WorkerLink
+from perfkit.load.crew import CHILD_ENVIRONMENT, WorkerLink
 from perfkit.store.facts import WorkerFacts
 from perfkit.units import NS_PER_MS, counted
 
@@ -37,6 +38,7 @@ def open_cluster(
         relay = subprocess.Popen(
             [sys.executable, "-P", "-m", module, str(theirs.fileno()), settings],
             pass_fds=[theirs.fileno()],
+            env=CHILD_ENVIRONMENT | dict(os.environ),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C goes to the run alone, which decides how to stop.
