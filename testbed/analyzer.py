@@ -6,8 +6,10 @@ import re
 import shlex
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-from testbed.peers import perf_analyzer_command
+from testbed.peers import perf_analyzer_command, triton_command
 from testbed.triton import write_model
 
 PERFKIT = [sys.executable, "-m", "perfkit", "analyze"]
@@ -40,6 +42,16 @@ _THREE_RESPONSES = """
                 for factor in (1, 2, 3):
                     sender.send(pb.InferenceResponse([pb.Tensor("OUT", array * factor)]))
                 sender.send(flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
+_CALLS_TEN_MS = """
+    import triton_python_backend_utils as pb
+
+    class TritonPythonModel:
+        def execute(self, requests):
+            call = pb.InferenceRequest(
+                model_name="ten_ms", inputs=requests[0].inputs(), requested_output_names=["OUT"]
+            )
+            return [pb.InferenceResponse(call.exec().output_tensors())]
 """
 _MISBEHAVES = """
     import time
@@ -77,12 +89,28 @@ def write_ten_ms(repository):
 
 
 def write_models(repository):
+    """Serve them with `cache_options()`."""
     write_ten_ms(repository)
     quick = _DOUBLES.format(seconds=0.005)
     write_model(repository, "stateful", _VECTORS + "sequence_batching {}", quick)
     decoupled = "model_transaction_policy { decoupled: true }"
     write_model(repository, "decoupled", _VECTORS + decoupled, _THREE_RESPONSES)
     write_model(repository, "pipeline", _VECTORS + _ENSEMBLE)
+    write_model(repository, "cached", _VECTORS + "response_cache { enable: true }", quick)
+    write_model(repository, "caller", _VECTORS, _CALLS_TEN_MS)
+
+
+def cache_options():
+    caches = Path(triton_command()[0][0]).parents[1] / "caches"
+    return [f"--cache-directory={caches}", "--cache-config=local,size=1048576"]
+
+
+def run_both(arguments, their_folder, our_folder):
+    """perf_analyzer's run and perfkit's, side by side."""
+    with ThreadPoolExecutor() as threads:
+        theirs = threads.submit(run_perf_analyzer, arguments, their_folder)
+        ours = run_perfkit(arguments, our_folder)
+    return theirs.result(), ours
 
 
 def write_faulty_models(repository):

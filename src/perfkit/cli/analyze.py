@@ -56,7 +56,6 @@ def _conclude(analysis: "Analysis", options: "Options", screen: "_Screen") -> in
     from perfkit.report.console import Page
     from perfkit.report.names import REPORT
     from perfkit.report.terminal import print_findings
-    from perfkit.scenario.saving import header_variable
 
     summary, outputs = analysis.run.summary, options.outputs
     if analysis.batch_tables:
@@ -75,9 +74,8 @@ def _conclude(analysis: "Analysis", options: "Options", screen: "_Screen") -> in
         screen.remark(f"Report: {outputs.run_folder / REPORT}")
     elif summary.counts_all_phases.failed:
         screen.remark("Add --out DIR to keep the evidence and a report.")
-    if outputs.scenario and (headers := options.target["headers"]):
-        variables = ", ".join(map(header_variable, headers))
-        screen.remark(f"{outputs.scenario} holds no tokens. It reads them from {variables}.")
+    if outputs.scenario and options.target["headers"]:
+        screen.remark(f"{outputs.scenario} holds no tokens. Set the variables under its `headers`.")
     if analysis.unwritten:
         screen.remark(f"Error: {analysis.unwritten}")
         return summary.exit_code or ExitCode.UNTRUSTED

@@ -146,9 +146,10 @@ def _transport(flags: Flags, is_grpc: bool) -> dict[str, Any]:
         "--input-tensor-format and --output-tensor-format json are for HTTP without "
         "--shared-memory. Remove them.",
     )
+    row_bytes = flags.output_shared_memory_size
     keys = {
         "tensors": memory,
-        "output_memory": flags.output_shared_memory_size,
+        "output_memory": f"{row_bytes}B" if row_bytes else None,
         "compression": flags.grpc_compression_algorithm,
         "streaming": flags.streaming or None,
     }

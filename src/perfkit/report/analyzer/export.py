@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TextIO
 
 from perfkit.report.analyzer.results import Level, Method
+from perfkit.store.schema import Outcome
 from perfkit.tensors import FLOAT_TYPES, Array, Tensor
 from perfkit.verify.baseline import Baseline
 from perfkit.version import __version__
@@ -17,7 +18,7 @@ from perfkit.workload.payloads import Payload
 @dataclass(frozen=True)
 class Experiment:
     level: Level
-    rows: Array  # Of the correct answers, in the order of sending.
+    rows: Array  # Of all its windows.
     edges_ns: Sequence[int]
     baseline: Baseline
 
@@ -43,7 +44,8 @@ def write_export(
 def _requests(experiment: Experiment, epoch_ns: int) -> Iterator[str]:
     baseline, sequences = experiment.baseline, _SequenceNumbers()
     tensors: dict[int, tuple[str, list[str]]] = {}
-    for row in experiment.rows:
+    right = experiment.rows[experiment.rows["outcome"] == Outcome.OK]
+    for row in right[right["intended_ns"].argsort(kind="stable")]:
         payload = baseline.pool.payloads[int(row["payload"])]
         if payload.id not in tensors:
             tensors[payload.id] = _inputs(payload), _outputs(payload, baseline)

@@ -57,7 +57,7 @@ def analyze(options: Options, screen: Screen) -> Analysis:
     with contextlib.ExitStack() as stack:
         out = outputs.run_folder
         if out is None:
-            out = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="perfkit-")))
+            out = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="perfkit-analyze-")))
         job = stack.enter_context(
             open_job(
                 plan.scenario,

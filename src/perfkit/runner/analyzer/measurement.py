@@ -43,6 +43,7 @@ class Measurement:
         self._rows = [np.empty(0, windows.ROW)]
         self._trials: windows.Trials | None = None
         self._has_opened = False
+        self._has_unmeasured = False
         self._counters = Sampler(job.counters.read, windows.tick_ns(method), job.now_ns)
         self._gauges = Sampler(gauges.read, gauges.every_ns, job.now_ns) if gauges else None
 
@@ -61,7 +62,9 @@ class Measurement:
             span = windows.reported_span(rows, edges_ns)
             server = counters_between(snapshots, *span)
         else:
-            rows = rows[rows["phase"] == Phase.MEASURED]
+            is_measured = rows["phase"] == Phase.MEASURED
+            self._has_unmeasured = self._stage.warmup_count > 0 or not is_measured.all()
+            rows = rows[is_measured]
             span, server = self._span_of_count(rows, facts), _whole_counters(facts)
             is_whole = self._method.request_count and facts.ended == "complete"
             edges_ns, ending = list(span), Ending.PASSED if is_whole else Ending.CUT_SHORT
@@ -82,9 +85,8 @@ class Measurement:
             gpus=gauges_between(scrapes, *span),
             client_cpu_share=max((w.cpu_ns / max(w.wall_ns, 1) for w in facts.workers), default=0),
         )
-        right = windows.between(rows, min(edges_ns[0], span[0]), span[1])
-        right = np.sort(right[right["outcome"] == Outcome.OK], order="intended_ns")
-        return Measured(Experiment(level, right, edges_ns, baseline), self._remarks(level, span))
+        rows = windows.between(rows, min(edges_ns[0], span[0]), span[1])
+        return Measured(Experiment(level, rows, edges_ns, baseline), self._remarks(level, span))
 
     def _watch(self, batch: pa.RecordBatch | None) -> bool:
         rows = self._rows[0] if batch is None else windows.rows_of(batch)
@@ -143,8 +145,11 @@ class Measurement:
                 "Requests stalled outside the last three windows. The figures take that in, and "
                 f"cover {client.duration_s:.1f} s."
             )
-        if self._method.request_count and self._stage.warmup_count and level.server:
-            remarks.append("The server's figures include the warm-up requests.")
+        if not trials and level.server and self._has_unmeasured:
+            remarks.append(
+                "The server's figures include unmeasured requests: the warm-up, or the ends of "
+                "open sequences."
+            )
         if client.failed:
             remarks.append(
                 f"{client.failed:,} of {counted(client.requests + client.failed, 'request')} "

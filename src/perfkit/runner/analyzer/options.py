@@ -27,6 +27,10 @@ class Sequences:
     live: int = 4
     serial: bool = False
 
+    @property
+    def id_count(self) -> int | None:
+        return self.ids[1] - self.ids[0] if self.ids and self.ids[1] else None
+
 
 @dataclass(frozen=True)
 class Outputs:

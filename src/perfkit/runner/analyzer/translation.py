@@ -124,8 +124,9 @@ def _require_inputs_fit(inputs: Inputs, model: ModelSpec, sends_sequences: bool)
 
 def _method(options: Options, data: Data | None, implies_async: bool) -> Method:
     method = replace(options.method, is_async=options.method.is_async or implies_async)
-    if method.load == "concurrency" and method.levels.end == 0 and not method.is_async:
-        end = options.max_threads or _SYNC_CLIMB_ENDS_AT
+    if method.load == "concurrency" and method.levels.end == 0:
+        end = 0 if method.is_async else options.max_threads or _SYNC_CLIMB_ENDS_AT
+        end = end or options.sequences.id_count or 0  # Each caller's sequence needs an id.
         method = replace(method, levels=replace(method.levels, end=end))
     if method.load == "schedule" and data:
         if len(data.steps) <= method.warmup_count:
@@ -228,8 +229,8 @@ def _most_in_flight(options: Options, method: Method, sends_sequences: bool) -> 
         caps.append(options.max_threads)
     if sends_sequences and sequences.serial:
         caps.append(sequences.live)
-    if sends_sequences and sequences.ids and sequences.ids[1]:
-        caps.append(sequences.ids[1] - sequences.ids[0])
+    if sends_sequences and sequences.id_count:
+        caps.append(sequences.id_count)
     return min(caps, default=None)
 
 

@@ -1,0 +1,69 @@
+"""Do `perfkit analyze` and perf_analyzer agree, on a model whose every execution takes 10 ms?
+
+Both get the same arguments and real Triton. They take turns, so that a noisy minute hits both, and
+each figure is the median of the rounds. Exits with 1 if any pair differs by more than 5%.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from testbed import analyzer, triton
+
+LOADS = ("--concurrency-range 1", "--concurrency-range 4", "--request-rate-range 50")
+TOOLS = (analyzer.run_perf_analyzer, analyzer.run_perfkit)
+COLUMNS = ("Inferences/Second", "p50 latency")
+MOST_DIFFERENCE = 0.05
+
+
+def measure(run, arguments, folder):
+    table = folder / "result.csv"
+    table.unlink(missing_ok=True)
+    done = run(f"{arguments} -f {table.name}", folder)
+    rows = analyzer.read_csv(table) if table.exists() else []
+    if not rows:
+        sys.exit(f"{run.__name__} {arguments} measured nothing:\n{done.stderr}")
+    return [float(rows[0][column]) for column in COLUMNS]
+
+
+def medians(arguments, folder, rounds):
+    """For each column, perf_analyzer's figure and perfkit's."""
+    results = {run: [] for run in TOOLS}
+    for turn in range(rounds):
+        for run in TOOLS[:: -1 if turn % 2 else 1]:
+            results[run].append(measure(run, arguments, folder))
+    by_tool = [map(statistics.median, zip(*results[run], strict=True)) for run in TOOLS]
+    return zip(*by_tool, strict=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="one round of short windows")
+    quick = parser.parse_args().quick
+    rounds, windows = (1, "-p 1000 -s 30") if quick else (3, "-p 2000")
+    print(
+        "| Protocol | Load | perf_analyzer infer/s | perfkit infer/s | Difference "
+        "| perf_analyzer p50 µs | perfkit p50 µs | Difference |"
+    )
+    print("|---|---|" + "--:|" * 6)
+    differences = []
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        analyzer.write_ten_ms(folder / "models")
+        with triton.serve(folder / "models") as server:
+            for protocol, load in ((p, load) for p in ("http", "grpc") for load in LOADS):
+                arguments = (
+                    f"-m ten_ms -i {protocol} -u {server.address(protocol)} {load} {windows}"
+                )
+                cells = [protocol, f"`{load}`"]
+                for theirs, ours in medians(arguments, folder, rounds):
+                    differences.append(ours / theirs - 1)
+                    cells += [f"{theirs:,.1f}", f"{ours:,.1f}", f"{differences[-1]:+.1%}"]
+                print(f"| {' | '.join(cells)} |", flush=True)
+    return int(max(map(abs, differences)) > MOST_DIFFERENCE)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
