@@ -6,6 +6,7 @@ python -m benchmarks._other_clients CLIENT PROTOCOL ADDRESS ELEMENTS IN_FLIGHT C
 import asyncio
 import importlib
 import json
+import os
 import sys
 import time
 
@@ -86,3 +87,4 @@ def _grpc_user(locust, address, elements):
 if __name__ == "__main__":
     client, protocol, address, *numbers = sys.argv[1:]
     globals()[f"with_{client}"](protocol, address, *map(int, numbers))
+    os._exit(0)  # Under gevent, closing a gRPC channel at exit hangs.

@@ -1,4 +1,4 @@
-"""Peak memory against the number of requests, and a soak of the harness and the reference server."""
+"""Peak memory against the number of requests, and a soak of perfkit and its reference server."""
 
 import argparse
 import contextlib

@@ -6,6 +6,7 @@ import pytest
 
 from perfkit.runner.run import run_scenario
 from perfkit.scenario.model import Scenario
+from perfkit.tensors import DTYPES
 from testbed import harness
 from testbed.harness import PROTOCOLS, finding
 
@@ -88,3 +89,16 @@ def test_the_manuals_table_is_these_cases():
         f"| `{f}` | {rate} | `{kind}` | {how} |" for f, rate, _, kind, how in [MERGE_CASE, *CASES]
     ]
     assert "\n".join(lines) in page
+
+
+@pytest.mark.parametrize(
+    ("protocol", "client"), [("http", "thin"), ("grpc", "thin"), ("grpc", "grpcio")]
+)
+def test_with_no_fault_every_type_passes_bf16_and_bytes_included(tmp_path, protocol, client):
+    target, load = {"url": "reference", "protocol": protocol}, {"concurrency": 4, "count": 50}
+    result = harness.run(
+        tmp_path, target=target, model="every_type", load=load, transport={"grpc_client": client}
+    )
+    harness.assert_all_right(result)
+    harness.assert_values_checked(result)
+    assert {each.datatype for each in result.folder.facts.models[0].outputs} == set(DTYPES)

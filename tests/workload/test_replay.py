@@ -41,7 +41,8 @@ def arrivals(replay):
         'time_ms\trequest\tx\n12000\tb\t\n10500\ta\t"[2, 8]"\n10750\ta\t1X3\n',
         "timestamp,request,x\n2026-01-31T09:00:00Z,a,2x8\n2026-01-31 10:00:00.25+01:00,a,1x3\n"
         "2026-01-31T09:00:01.5,b,\n",
-        '{"time": 0, "request": "a", "x": [2, 8]}\n\n{"time": "250ms", "request": "a", "x": [1, 3]}\n'
+        '{"time": 0, "request": "a", "x": [2, 8]}\n\n'
+        '{"time": "250ms", "request": "a", "x": [1, 3]}\n'
         '{"time": 1.5, "request": "b"}\n',
     ],
     ids=["clean", "utf-16", "gzip", "spreadsheet", "unsorted", "dates", "jsonl"],

@@ -1,6 +1,7 @@
 """`perfkit init`"""
 
 import contextlib
+import json
 import re
 import shlex
 import shutil
@@ -20,6 +21,14 @@ if TYPE_CHECKING:
 
 _USUAL_TARGET = "grpc://localhost:8001"
 _FILE = click.Path(path_type=Path)
+
+
+def _print_schema(context: click.Context, _: click.Parameter, is_wanted: bool) -> None:
+    if is_wanted and not context.resilient_parsing:
+        from perfkit.scenario.model import Scenario
+
+        click.echo(json.dumps(Scenario.model_json_schema(), indent=1))
+        context.exit()
 
 
 @click.command("init")
@@ -50,6 +59,14 @@ _FILE = click.Path(path_type=Path)
 @click.option("--ca", metavar="FILE", help="TLS: the authorities to trust.")
 @click.option("--cert", metavar="FILE", help="Mutual TLS: the client's certificate.")
 @click.option("--key", metavar="FILE", help="Its private key, unless --cert holds it.")
+@click.option(
+    "--schema",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_print_schema,
+    help="Print the JSON Schema of scenarios, for an editor.",
+)
 def command(
     target: str | None,
     models: tuple[str, ...],

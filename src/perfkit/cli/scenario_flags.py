@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+from click.shell_completion import CompletionItem
 
 from perfkit.errors import InputError
 
@@ -15,8 +16,18 @@ Callback = TypeVar("Callback", bound=Callable[..., Any])
 
 MAX_PROCESSES = 256
 
+
+def _complete_scenario(_: click.Context, __: click.Parameter, start: str) -> list[CompletionItem]:
+    from perfkit.scenario.shipped import shipped_scenarios
+
+    names = [name for name in shipped_scenarios() if start and name.startswith(start)]
+    if names and not any(Path().glob(f"{start}*")):
+        return list(map(CompletionItem, names))
+    return [CompletionItem(start, type="file")]
+
+
 _PARAMETERS = (
-    click.argument("scenario", type=click.Path(path_type=Path)),
+    click.argument("scenario", type=click.Path(path_type=Path), shell_complete=_complete_scenario),
     click.option("--target", metavar="URL", help="Send to this server, not the scenario's."),
     click.option(
         "--out",
