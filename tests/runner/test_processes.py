@@ -1,7 +1,7 @@
 """One schedule shared among local processes."""
 
-import contextlib
 import itertools
+import signal
 from functools import partial
 
 import numpy as np
@@ -84,19 +84,24 @@ def test_their_sequences_do_not_meet(url, tmp_path):
     harness.assert_values_checked(finished)
 
 
-def test_a_killed_process_makes_the_run_invalid_and_keeps_its_rows(url, tmp_path):
+@pytest.mark.parametrize(
+    "how", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.extras)]
+)
+def test_a_lost_process_makes_the_run_invalid_and_keeps_its_rows(url, how, tmp_path, monkeypatch):
+    monkeypatch.setattr("perfkit.runner.stage._FROZEN_NS", 5 * 10**9)
+    monkeypatch.setattr("perfkit.load.crew._EXIT_WAIT_S", 0.5)
     scenario = Scenario.from_dict(ECHO | {"target": url, "load": {"rate": 100, "duration": "2m"}})
     before, heard = set(psutil.Process().children()), set()
 
-    def kill_the_last(rows):
+    def lose_one(rows):
         heard.update(rows["worker"].to_pylist() if rows else ())
         if heard == {0, 1}:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                max(set(psutil.Process().children()) - before, key=lambda each: each.pid).kill()
+            started = set(psutil.Process().children()) - before
+            next(p for p in started if "perfkit.load.worker" in p.cmdline()).send_signal(how)
             heard.add("killed")
 
     with open_job(scenario, tmp_path / "run", workers=partial(local_workers, 2)) as job:
-        job.run_stage(stages_of(scenario)[0], kill_the_last)
+        job.run_stage(stages_of(scenario)[0], lose_one)
         finished = job.finish(reports=False)
     assert finished.summary.verdict == "invalid"
     assert "went away" in harness.finding(finished, "worker-lost").message

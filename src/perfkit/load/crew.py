@@ -118,6 +118,12 @@ class Crew:
                 raise error
             yield key.data, message
 
+    def give_up_on(self, index: int) -> WorkerLost:
+        """For one that is frozen. Should it wake, it finds its socket closed and ends."""
+        with contextlib.suppress(OSError):
+            self.links[index].socket.shutdown(socket.SHUT_RDWR)
+        return self._lost(index)
+
     def close(self) -> None:
         self._selector.close()
 

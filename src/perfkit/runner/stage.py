@@ -28,6 +28,7 @@ _LEAD_NS = 30 * NS_PER_MS  # For the order to reach every worker before it is du
 _COMMIT_EVERY_NS = 200 * NS_PER_MS
 _SAVE_FACTS_EVERY_NS = NS_PER_S
 _ABORT_WAIT_NS = 5 * NS_PER_S
+_FROZEN_NS = 30 * NS_PER_S  # A worker reports several times a second, even with no rows.
 
 # Called several times a second with the new rows, if any. True ends the measured window.
 Watcher = Callable[[pa.RecordBatch | None], bool]
@@ -54,6 +55,7 @@ class StageRun:
         self._measured = 0
         self._was_concurrent = (stage.concurrency or 0) > 1
         self._reports: dict[int, dict[str, Any]] = {}
+        self._heard_ns: dict[int, int] = {}
         self._window_edges: list[Future[Snapshot]] = []
         self._error: PerfkitError | None = None
         self._aborted_ns: int | None = None
@@ -115,14 +117,19 @@ class StageRun:
         return bool(set(self._dispatch.crew.present) - set(self._reports))
 
     def _listen(self) -> None:
+        crew, began_ns = self._dispatch.crew, self._dispatch.now_ns()
         try:
-            for worker, message in self._dispatch.crew.listen(POLL_S):
+            for worker, message in crew.listen(POLL_S):
+                self._heard_ns[worker] = self._dispatch.now_ns()
                 if message.kind == "done":
                     self._reports[worker] = message.fields
                 elif message.kind == "records" and message.fields["rows"]:
                     records = Records.of(message)
                     self._dispatch.vigil.note(records)
                     self._count(self._recording.take(records))
+            for worker in set(crew.present) - set(self._reports):
+                if began_ns - self._heard_ns.get(worker, self._facts.start_ns) > _FROZEN_NS:
+                    raise crew.give_up_on(worker)
         except PerfkitError as error:
             self._error = self._error or error
 

@@ -111,7 +111,7 @@ def test_workers_serve_run_after_run_and_write_nothing(server, programs, address
         "requests": [{"inputs": {"x": [1, 300_000]}}],
         "load": {"concurrency": 2, "count": 20},
     }
-    streamed = large | {"model": "token_stream", "requests": [{}]}
+    streamed = large | {"model": "token_stream", "requests": [{"inputs": {"prompt": [4]}}]}
     with remote_workers(Scenario.from_dict(ECHO | large), 2, address, print) as source:
         for keys, count in ((from_files, 51), (large, 20), (streamed, 20)):
             finished = run_on(source, tmp_path, **ECHO | keys)
@@ -124,15 +124,19 @@ def test_workers_serve_run_after_run_and_write_nothing(server, programs, address
     assert not list(home.iterdir())
 
 
-def test_a_worker_refuses_an_order_that_is_not_one(programs, address, tmp_path):
+def test_a_worker_keeps_to_its_folder_and_refuses_a_command(programs, address, tmp_path):
     worker, said = programs.perfkit("worker", "--master", address), []
     with remote.open_cluster(1, address, [], said.append) as cluster, cluster.workers() as (link,):
+        (engine,) = wait_until(lambda: [p for p in worker.children if "-P" in p.cmdline()])
+        own_folder = Path(engine.environ()["TMPDIR"])  # Where a TLS key would pass through.
+        assert own_folder.name.startswith("perfkit-worker-")
+        assert own_folder.stat().st_mode & 0o777 == 0o700
         link.socket.sendall(b"".join(packed("exec", {"command": ["touch", str(tmp_path / "ran")]})))
         assert link.socket.recv(1) == b""
         assert worker.exit_code() == 3
     assert "sent a message of an unknown kind" in worker.output
     assert "it refused a message of an unknown kind" in said[-1]
-    assert not Path(tmp_path, "ran").exists()
+    assert not (tmp_path / "ran").exists() and not own_folder.exists()
 
 
 def test_a_worker_that_cannot_reach_the_target_stops_the_run_before_any_load(programs, address):
