@@ -8,7 +8,7 @@ import io
 import math
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -51,6 +51,24 @@ def open_items(values: Values, name: str, datatype: str, item_shape: Shape | Non
     except OSError as error:
         raise unreadable(Path(error.filename or values.file or ""), error) from error
     return _stacked(_literal(values.value, name, datatype), f"the value of {name!r}", item_shape)
+
+
+def grouped(elements: Items, size: int) -> Items:
+    """Items of `size` neighbouring elements each. Those left over at the end are not used."""
+    if size <= 1 or elements.count < size:
+        return elements
+
+    def read(indices: Sequence[int]) -> Iterator[Array]:
+        each = elements.read([index * size + place for index in indices for place in range(size)])
+        return (np.stack([next(each) for _ in range(size)]) for _ in indices)
+
+    return replace(
+        elements,
+        count=elements.count // size,
+        mean_bytes=elements.mean_bytes * size,
+        read=read,
+        label=lambda index: elements.label(index * size),
+    )
 
 
 def converted(array: Array, datatype: str, label: str) -> Array:

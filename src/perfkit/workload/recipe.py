@@ -14,7 +14,7 @@ from perfkit.scenario.requests import Dim, Input, Request, Sequence, Values
 from perfkit.tensors import DTYPES, ModelSpec, Parameters, Shape, TensorSpec, spell_shape
 from perfkit.workload.data_files import Data, read_data
 from perfkit.workload.draws import DEFAULT_TEXT_BYTES, limits_of, size_limits
-from perfkit.workload.items import Items, open_items
+from perfkit.workload.items import Items, grouped, open_items
 from perfkit.workload.steps import items_of
 
 MAX_REQUEST_BYTES = 2**31 - 2**20  # Protobuf and Triton's HTTP front end both end at 2 GiB.
@@ -237,7 +237,10 @@ def _ingredient(model: ModelSpec, tensor: TensorSpec, spec: Input, place: str) -
             raise InputError(f"{place}: {datatype} holds {low:g} to {high:g}. Narrow the range.")
     if not spec.sources or np.isscalar(spec.value):
         return Ingredient(tensor, spec, None)
-    items = open_items(spec, tensor.name, datatype, item_shape(model, tensor, spec.shape))
+    shape = item_shape(model, tensor, spec.shape)
+    items = open_items(spec, tensor.name, datatype, shape)
+    if datatype == "BYTES" and (spec.lines or spec.files) and shape and -1 not in shape:
+        items = grouped(items, math.prod(shape))
     if not items.count:
         raise InputError(f"{place}: {items.origin} is empty. Check that it is the right file.")
     return Ingredient(tensor, spec, None, items)

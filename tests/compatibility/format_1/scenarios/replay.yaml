@@ -1,0 +1,4 @@
+target: grpc://localhost:8001
+model: echo
+load:
+  trace: {file: trace.csv, speed: 2, ignore: [user], gaps: false}
