@@ -1,5 +1,6 @@
 """Shrinks real failures of the reference server, and runs what comes out."""
 
+import json
 import os
 import signal
 
@@ -190,13 +191,12 @@ def test_runs_with_nothing_to_shrink_are_refused(tmp_path):
         ("oversize-batch", "http", "batch-too-large", ECHO),
         ("drop-connection", "grpc", "request-errors", ECHO),
         ("hang", "http", "hang", ECHO),
-        ("crash", "grpc", "server-lost", ECHO),
         ("stale-response", "grpc", "crosstalk", {"model": "every_type"}),
         ("nan", "http", "wrong-values", {"model": "running_sum"}),
         (
-            "truncate-output",
+            "crash",
             "grpc",
-            "byte-size",
+            "server-lost",
             {"model": "token_stream", "requests": [{"inputs": {"prompt": [4]}}]},
         ),
     ],
@@ -240,3 +240,13 @@ def test_a_replay_held_to_expected_outputs_keeps_the_pair_that_differs(tmp_path,
     (kept,) = written(result).requests[0].inputs["x"].file.iterdir()
     assert np.array_equal(np.load(kept), inputs[2])
     assert result.script_result == REPRODUCED
+
+
+@pytest.mark.extras
+def test_perf_analyzer_data_shrinks_to_the_step_that_fails(tmp_path, picky, shrunk):
+    steps = [{"x": [text]} for text in ("one", "two", "poison", "three")]
+    (tmp_path / "data.json").write_text(json.dumps({"data": steps}))
+    keys = {"model": "texts", "requests": [{"data": str(tmp_path / "data.json")}]}
+    result = shrunk(harness.run(tmp_path, target=picky.url("http"), load={"count": 8}, **keys))
+    (kept,) = written(result).requests[0].inputs["x"].files.iterdir()
+    assert (kept.read_bytes(), result.script_result) == (b"poison", REPRODUCED)

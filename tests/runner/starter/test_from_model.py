@@ -1,5 +1,6 @@
 import pytest
 
+from perfkit.cli.init import command
 from perfkit.runner.starter.draft import Draft
 from perfkit.runner.starter.guesses import LIKELIEST_FIRST, request_of
 from perfkit.runner.trial import run_trial
@@ -12,8 +13,6 @@ from testbed.search_models import write_ensemble, write_python_model
 
 def init(folder, *flags):
     """In this process, to spare the imports. Returns the exit code."""
-    from perfkit.cli.init import command
-
     return command.main([*map(str, flags), f"--out={folder}/new.yaml"], standalone_mode=False)
 
 
@@ -78,50 +77,54 @@ def test_a_decoupled_model_of_the_reference_server(tmp_path):
     assert runs(tmp_path / "new.yaml").requests[0].dims["length"].range == (16, 128)
 
 
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    repository = tmp_path_factory.mktemp("triton") / "models"
+    write_ensemble(repository)
+    short = "ys = [x if x.shape[1] == 77 else 'the length must be 77' for x in xs]"
+    write_python_model(repository, "demanding", short)
+    write_python_model(repository, "refusing", "ys = ['not a JPEG' for x in xs]", dims="[4]")
+    optional = 'input { name: "seed" data_type: TYPE_INT32 dims: [-1] optional: true }'
+    write_python_model(repository, "texts", settings=optional, datatype="STRING")
+    write_python_model(repository, "stateful", settings="sequence_batching { oldest {} }")
+    with triton.serve(repository) as server:
+        yield server
+
+
 @pytest.mark.interop
-class TestOnTriton:
-    @pytest.fixture(scope="class")
-    def server(self, tmp_path_factory):
-        repository = tmp_path_factory.mktemp("triton") / "models"
-        write_ensemble(repository)
-        short = "ys = [x if x.shape[1] == 77 else 'the length must be 77' for x in xs]"
-        write_python_model(repository, "demanding", short)
-        write_python_model(repository, "refusing", "ys = ['not a JPEG' for x in xs]", dims="[4]")
-        optional = 'input { name: "seed" data_type: TYPE_INT32 dims: [-1] optional: true }'
-        write_python_model(repository, "texts", settings=optional, datatype="STRING")
-        write_python_model(repository, "stateful", settings="sequence_batching { oldest {} }")
-        with triton.serve(repository) as server:
-            yield server
+@pytest.mark.parametrize(
+    ("model", "protocol", "shape", "said"),
+    [
+        ("pipeline", "http", (1, 7), "An ensemble of takes_seven, plain."),
+        ("demanding", "grpc", (1, 77), "up to 8 rows"),
+        ("texts", "http", (1, 1), "# seed: [1, 16]"),
+        ("stateful", "grpc", (1, "length"), "sequence:"),
+    ],
+)
+def test_the_scenario_runs(tmp_path, server, model, protocol, shape, said):
+    assert init(tmp_path, "--target", server.url(protocol), "--model", model) == 0
+    assert said in (tmp_path / "new.yaml").read_text()
+    (request,) = runs(tmp_path / "new.yaml").requests
+    assert {name: each.shape for name, each in request.inputs.items()} == {"x": shape}
 
-    @pytest.mark.parametrize(
-        ("model", "protocol", "shape", "said"),
-        [
-            ("pipeline", "http", (1, 7), "An ensemble of takes_seven, plain."),
-            ("demanding", "grpc", (1, 77), "up to 8 rows"),
-            ("texts", "http", (1, 1), "# seed: [1, 16]"),
-            ("stateful", "grpc", (1, "length"), "sequence:"),
-        ],
-    )
-    def test_the_scenario_runs(self, tmp_path, server, model, protocol, shape, said):
-        assert init(tmp_path, "--target", server.url(protocol), "--model", model) == 0
-        assert said in (tmp_path / "new.yaml").read_text()
-        (request,) = runs(tmp_path / "new.yaml").requests
-        assert {name: each.shape for name, each in request.inputs.items()} == {"x": shape}
 
-    def test_a_model_that_takes_no_guess_gets_a_draft_and_the_reason(self, tmp_path, server):
-        assert init(tmp_path, "--target", server.url("grpc"), "--model=refusing") == 1
-        assert "not a JPEG" in " ".join((tmp_path / "new.yaml").read_text().split("\n# "))
-        Scenario.from_file(tmp_path / "new.yaml")
+@pytest.mark.interop
+def test_a_model_that_takes_no_guess_gets_a_draft_and_the_reason(tmp_path, server):
+    assert init(tmp_path, "--target", server.url("grpc"), "--model=refusing") == 1
+    assert "not a JPEG" in " ".join((tmp_path / "new.yaml").read_text().split("\n# "))
+    Scenario.from_file(tmp_path / "new.yaml")
 
-    def test_an_unknown_model_leaves_nothing(self, tmp_path, server):
-        ran = harness.cli("init", "--target", server.url("http"), "--model=plane", cwd=tmp_path)
-        assert (ran.returncode, "Did you mean 'plain'?" in ran.stderr) == (2, True)
-        assert not any(tmp_path.iterdir())
 
-    def test_mutual_tls(self, tmp_path, server):
-        with nginx.serve(tmp_path, server) as proxy:
-            tls = ["--ca", proxy.ca, "--cert", proxy.client_cert, "--key", proxy.client_key]
-            assert (
-                init(tmp_path, "--target", proxy.url("grpc", "mutual"), "--model=plain", *tls) == 0
-            )
-            runs(tmp_path / "new.yaml")
+@pytest.mark.interop
+def test_an_unknown_model_leaves_nothing(tmp_path, server):
+    ran = harness.cli("init", "--target", server.url("http"), "--model=plane", cwd=tmp_path)
+    assert (ran.returncode, "Did you mean 'plain'?" in ran.stderr) == (2, True)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.interop
+def test_mutual_tls(tmp_path, server):
+    with nginx.serve(tmp_path, server) as proxy:
+        tls = ["--ca", proxy.ca, "--cert", proxy.client_cert, "--key", proxy.client_key]
+        assert init(tmp_path, "--target", proxy.url("grpc", "mutual"), "--model=plain", *tls) == 0
+        runs(tmp_path / "new.yaml")

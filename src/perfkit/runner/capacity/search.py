@@ -17,6 +17,7 @@ from perfkit.runner.capacity.bracket import Bracket, Probe, Result
 from perfkit.runner.job import Job, open_job
 from perfkit.runner.progress import Progress, Update, silently
 from perfkit.runner.recording import FinishedRun
+from perfkit.runner.refusals import HANG, SERVER_LOST
 from perfkit.scenario.load import Rate, Stage
 from perfkit.scenario.model import Scenario, overridden, request_names, stages_of, where
 from perfkit.store.facts import CapacityFacts, CapacityProbe
@@ -103,6 +104,8 @@ class _Search:
         fault = next((each for each in job.facts.findings if each.severity == "error"), None)
         if fault:
             self._ending = f"The search was ended by a fault of the server ({fault.kind})."
+            if fault.kind in (HANG, SERVER_LOST) and self._bracket.highest_pass is None:
+                self._ending += " Far too much load can cause that too: start from a lower `rate`."
             self._record(Probe(rate, Result.FAILED, fault.message.partition(". ")[0] + "."))
         elif facts.ended != "complete" or job.facts.state != "running":
             reason = "Cut short, so it says nothing about this rate."

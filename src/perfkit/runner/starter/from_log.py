@@ -137,13 +137,12 @@ class LogReplay:
         """Triton logs an ensemble's steps like any request, and a replay would send them twice."""
         steps = {n: [str(step["model_name"]) for step in steps_of(s)] for n, s in specs.items()}
         own = traffic.without_steps(steps) if any(steps.values()) else traffic
+        if not set(models) <= set(own.models):  # A step that no client called is asked for.
+            own = traffic
         if left_out := len(traffic.times_s) - len(own.times_s):
             self.remarks.append(f"Left out {counted(left_out, 'request')} that ensembles made.")
         if models:
-            # A step that was asked for by name is wanted even if no client called it.
-            source = own if set(models) <= set(own.models) else traffic
-            self.remarks = self.remarks[:-1] if left_out and source is traffic else self.remarks
-            return source.keeping(source.is_for(models))
+            return own.keeping(own.is_for(models))
         if all(name in specs and specs[name].config for name in traffic.models):
             self.remarks += likely_inner_calls(own)
             return own
