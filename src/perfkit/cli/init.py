@@ -159,6 +159,7 @@ def _without_a_place() -> Iterator[None]:
         yield
     except (InputError, RunError) as error:
         text = re.sub(r"(?m)^scenario: (?:[\w.\[\]-]+: )?", "", str(error))
+        text = text.removesuffix(" `target.wait` waits for a server that is starting.")
         for key, flag in (("headers", "header"), ("tls.ca", "ca"), ("tls.cert", "cert")):
             text = text.replace(f"`target.{key}`", f"--{flag}")
         raise type(error)(text) from error
