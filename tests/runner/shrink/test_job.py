@@ -124,6 +124,7 @@ def texts_run(tmp_path, picky, **checks):
     )
 
 
+@pytest.mark.extras
 def test_a_data_file_shrinks_to_the_item_that_fails_alone(tmp_path, picky, shrunk):
     result = shrunk(texts_run(tmp_path, picky))
     (tmp_path / "texts.txt").unlink()

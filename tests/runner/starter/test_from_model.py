@@ -72,6 +72,7 @@ def test_a_server_without_configurations(tmp_path, monkeypatch, capsys):
         assert (tmp_path / "new.yaml").read_text() == text
 
 
+@pytest.mark.extras
 def test_a_decoupled_model_of_the_reference_server(tmp_path):
     assert init(tmp_path, "--target=reference", "--model=token_stream") == 0
     assert runs(tmp_path / "new.yaml").requests[0].dims["length"].range == (16, 128)
