@@ -173,3 +173,35 @@ def test_a_sparse_schedule_ends_on_time_and_a_spike_is_sent_when_due(server, tmp
     assert offsets_ms.between(300, 500).sum() == 20 and len(offsets_ms) == 21
     assert (stage.ended, stage.window_end_ns - stage.window_start_ns) == ("complete", 7 * 10**8)
     assert json.loads((result.folder.path / "facts.json").read_text())["state"] == "finished"
+
+
+@pytest.mark.parametrize("first_bad_call", [8, 20], ids=["from the first", "midway"])
+def test_a_model_that_the_load_kills_for_good_fails(server, tmp_path, first_bad_call):
+    calls = itertools.count()
+
+    def dies(handler, document):
+        if next(calls) >= first_bad_call:
+            document["outputs"][0]["data"] = [0.0] * 32
+
+    server.misbehave = dies
+    assert errors(run(tmp_path, server.url("http"))) == {"wrong-values"}
+
+
+def test_one_slow_request_at_the_very_end_is_no_stuck_model(server, tmp_path):
+    strike_once(server, lambda handler, document: time.sleep(2), at=47)
+    result = run(tmp_path, server.url("http"), concurrency=1, timeout="1s")
+    assert finding(result, "hang").evidence["state"] == "working"
+
+
+def test_a_burst_of_refusals_in_the_baseline_leaves_no_payload_unchecked(server, tmp_path):
+    calls = itertools.count()
+
+    def refuses_for_a_while(handler, document):
+        if is_refused := 2 <= next(calls) < 6:
+            handler.answer(429, {"error": "caf\udce9 is busy"})
+        return is_refused
+
+    server.misbehave = refuses_for_a_while
+    result = run(tmp_path, server.url("http"))
+    assert (harness.rows(result, "baseline").outcome == "ok").sum() == 8
+    assert "caf? is busy" in finding(result, "request-errors").message

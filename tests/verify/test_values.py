@@ -41,6 +41,9 @@ HEADS = {
     "mostly_zero": lambda logits: np.maximum(logits[:, :2] - WEIGHTS[:, :2].sum(0) / 2 - 0.3, 0),
     "float_labels": lambda logits: np.argsort(logits[:, :30])[:, :5].astype(float),
     "boxes": boxes,
+    "cut_off_scores": lambda logits: -np.sort(-np.where(logits > 1.2, logits / 4, 0))[:, :200],
+    "token_logits": lambda logits: logits[:, :60].reshape(-1, 12, 5),
+    "fixed_boxes": lambda logits: 400 + 100 * logits[:, :80].reshape(-1, 20, 4),
 }
 
 
@@ -98,7 +101,7 @@ def test_rounding_is_never_an_error(head, rounding, datatype):
 
 
 @pytest.mark.parametrize("rounding", [None, "FP16"])
-@pytest.mark.parametrize("head", ["logits", "long", "alike"])
+@pytest.mark.parametrize("head", ["logits", "long", "alike", "token_logits", "fixed_boxes"])
 def test_every_swap_of_vectors_is_traced_to_its_owner(head, rounding):
     served = Served(HEADS[head])
     for ours, theirs in itertools.permutations(range(8), 2):
@@ -183,3 +186,30 @@ def test_the_bulk_comparison_clears_noise_and_nothing_that_the_full_check_would_
         spoilt.append((payload_id, y))
     is_error = np.array([bool((p := served.judge(*case)) and p.is_error) for case in spoilt])
     assert is_error.any() and not (is_error & served.cleared(spoilt)).any()
+
+
+def test_two_spellings_of_one_input_are_no_crosstalk():
+    twins = {}
+
+    def head(logits):  # The second payload gets the first one's answers, but for rounding.
+        key = logits.tobytes()
+        if key not in twins:
+            twins[key] = next(iter(twins.values())) * (1 + 1e-4) if len(twins) == 1 else logits
+        return twins[key][:, :100]
+
+    served = Served(head)
+    assert served.judge(0, served.answer(1)).kind == "value-drift"
+    assert served.judge(0, served.answer(2)).kind == "crosstalk"
+
+
+def test_padding_that_happens_to_equal_a_longer_answer_is_no_crosstalk():
+    lengths = {}
+
+    def head(logits):
+        place = lengths.setdefault(logits.tobytes(), len(lengths))
+        tags = (logits[:, : 64 if place else 16] > 0).astype(int)
+        tags[0] *= place > 1
+        return tags
+
+    served = Served(head, "INT32")
+    assert served.judge(0, np.pad(served.answer(0), ((0, 0), (0, 48)))).kind == "value-drift"

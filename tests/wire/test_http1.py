@@ -86,3 +86,17 @@ def test_abandoning_a_call_closes_the_connection():
     ends = answered(OK)
     assert ends.channel.abandon(lambda _: True) == ["a"]
     assert ends.closed and not ends.failures
+
+
+@pytest.mark.parametrize(
+    ("idle_sweeps", "busy_sweeps", "goes_again"), [(40, 0, True), (0, 0, False), (40, 40, False)]
+)
+def test_only_a_call_that_crossed_an_idle_close_goes_again(idle_sweeps, busy_sweeps, goes_again):
+    ends = Ends(Http1Channel)
+    for _ in range(idle_sweeps):
+        ends.channel.abandon(lambda _: False)
+    ends.start((b"request",), "a")
+    for _ in range(busy_sweeps):
+        ends.channel.abandon(lambda _: False)
+    ends.channel.lost("closed")
+    assert (ends.unprocessed, list(ends.failures)) == ((["a"], []) if goes_again else ([], ["a"]))

@@ -326,3 +326,10 @@ def test_damaged_bytes_never_raise_and_every_call_ends_once(seed):
         pair.client.channel.lost("closed")
         client = pair.client
         assert sorted([*client.replies, *client.failures, *client.unprocessed]) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("table_bytes", [0, 1024])
+def test_a_server_may_shrink_the_header_table(table_bytes):
+    pair = Pair(HEADER_TABLE_SIZE=table_bytes)
+    pair.call("a", b"x")
+    assert pair.complete == [1]

@@ -117,6 +117,7 @@ class Worker(asyncio.Protocol):
         endpoints = [Endpoint(**each) for each in fields["endpoints"]]
         options = WireOptions(**fields["options"])
         self._most_in_flight = sys.maxsize if options.grpc else most_connections() // len(endpoints)
+        self._most_in_flight = min(self._most_in_flight, sequences.most_live)
         self._engine = Engine(endpoints, options, self._index, sequences, self._flush)
         self._tell("ready", {})
 

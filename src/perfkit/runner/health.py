@@ -1,19 +1,25 @@
 """When answers stop, asks the server why: is this model stuck, the server frozen, or gone?"""
 
+import contextlib
 import time
 from dataclasses import dataclass
 from typing import Literal
 
 from perfkit.findings import Finding
 from perfkit.runner.servers import Server
+from perfkit.tensors import InferRequest
 from perfkit.units import NS_PER_S, counted
-from perfkit.wire.calls import TIMEOUT
-from perfkit.wire.control import ControlError
+from perfkit.wire.blocking import BlockingConnection
+from perfkit.wire.calls import ID_FORMAT, MAX_REPLY_BYTES, TIMEOUT, Reply
+from perfkit.wire.codec import encoder
+from perfkit.wire.control import ControlError, ControlPlane
+from perfkit.wire.endpoint import Endpoint
+from perfkit.wire.options import WireOptions
 
 _PROBE_TIMEOUT_S = 1.5
 _WATCH_S = 0.7
 
-State = Literal["alive", "working", "stuck", "frozen", "thawed", "gone"]
+State = Literal["alive", "idle", "working", "stuck", "frozen", "thawed", "gone"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,23 @@ class Diagnosis:
         return self.state in ("stuck", "frozen", "thawed", "gone")
 
 
-def diagnose(server: Server, target: int, model: str, is_silent: bool) -> Diagnosis:
+@dataclass(frozen=True)
+class Canary:
+    """A request to try a silent model with. It may be silent only because nothing was sent."""
+
+    request: InferRequest
+    options: WireOptions
+    patience_s: float
+
+    def is_answered(self, endpoint: Endpoint) -> bool:
+        message = encoder(endpoint, self.options)(self.request, None)(ID_FORMAT % 0)
+        with contextlib.closing(BlockingConnection(endpoint, MAX_REPLY_BYTES)) as connection:
+            return isinstance(connection.call(message, self.patience_s), Reply)
+
+
+def diagnose(
+    server: Server, target: int, model: str, is_silent: bool, canary: Canary | None
+) -> Diagnosis:
     """`is_silent`: the model answered nothing for a whole timeout. If not, a connection broke."""
     control = server.control.within(_PROBE_TIMEOUT_S)
     try:
@@ -46,14 +68,24 @@ def diagnose(server: Server, target: int, model: str, is_silent: bool) -> Diagno
     failing = [name for name, passed in checks.items() if not passed]
     health = f"it answers health checks, but fails {' and '.join(failing)}" if failing else ""
     health = health or "its live and ready checks still pass, so no orchestrator would notice"
-    try:
-        before = control.counters(model)
+    before = _executions(control, model)
+    if canary is None:
         time.sleep(_WATCH_S)
-        if control.counters(model).execution_count > before.execution_count:
-            return Diagnosis("working", target, model)
-    except ControlError:
+    elif canary.is_answered(control.endpoint):
+        return Diagnosis("idle", target, model)
+    after = _executions(control, model)
+    if before is None or after is None:
         return Diagnosis("stuck", target, model, f"{health}; it gives no statistics to say more")
+    if after > before:
+        return Diagnosis("working", target, model)
     return Diagnosis("stuck", target, model, f"{health}; its statistics show no execution ending")
+
+
+def _executions(control: ControlPlane, model: str) -> int | None:
+    try:
+        return control.counters(model).execution_count
+    except ControlError:
+        return None
 
 
 def has_thawed(server: Server) -> bool:

@@ -66,6 +66,8 @@ class Intake:
     def use(self, baseline: Baseline) -> None:
         self._baseline = baseline
         self.accusations, self._recent, self._unattributed = {}, [], []
+        # By payload: whether it has had a right answer under load, which proves its baseline.
+        self.was_confirmed = np.zeros(max(baseline.pool.payloads) + 1, bool)
         self.refusals.use(baseline.pool.payloads.values())
         # A reply with the baseline's very bytes shares the baseline's faults.
         self._inherited = {
@@ -99,6 +101,8 @@ class Intake:
             failure = records.failure(index) if status[index] == Status.FAILED else TIMED_OUT
             self._note_failure(judged, index, failure)
         self._attribute(rows)
+        if len(rows) and not _is_alone(rows[0]):
+            self.was_confirmed[rows["payload"][judged.outcomes == Outcome.OK]] = True
         return judged
 
     def _not_cleared(self, records: Records, differed: Array) -> list[int]:

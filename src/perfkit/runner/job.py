@@ -105,7 +105,7 @@ class Job:
         facts.models += map(description.model_facts, self.counters.inner_specs)
         facts.workers = [link.facts for link in crew.links]
         threads = stack.enter_context(ThreadPoolExecutor(2))
-        self._vigil = Vigil(servers, scenario.load.timeout_ns, threads)
+        self._vigil = Vigil(servers, self._options, scenario.load.timeout_ns, threads)
         self._threads = threads
         telemetry = stack.enter_context(_telemetry(servers, origin_ns))
         self._recording = Recording(scenario, facts, telemetry)

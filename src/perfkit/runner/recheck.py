@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from perfkit.findings import Finding
-from perfkit.runner.intake import Intake
+from perfkit.runner.intake import Accusation, Intake
 from perfkit.runner.refusals import HANG
 from perfkit.units import NS_PER_S, counted
 from perfkit.verify.baseline import Answer, Baseline
@@ -63,17 +63,18 @@ def acquit(
 ) -> tuple[set[int], Finding | None]:
     """Withdraws wrong values if it is the baseline that was off.
 
-    That is so only if every accused payload now gets, alone and twice, the answer that it got
-    under load. Replicas are left out: there, a steady other answer is the finding.
+    That is so only if no accused payload ever matched its baseline under load, and each now gets,
+    alone and twice, an answer of its own that it also got under load. Replicas are left out:
+    there, a steady other answer is the finding.
     """
     causes = [key for key in intake.ledger.causes if key[:2] == (WRONG_VALUES, "baseline")]
     accused = intake.accusations
     if len(causes) != 1 or causes[0][3] != intake.baseline_target:
         return set(), None
-    if not accused or baseline.remembering:
+    if not accused or baseline.remembering or intake.was_confirmed[list(accused)].any():
         return set(), None
     cause = intake.ledger.causes[causes[0]]
-    if cause.count != sum(each.count for each in accused.values()):
+    if cause.count != sum(each.count for each in accused.values()) or _are_alike(baseline, accused):
         return set(), None
     spent_ns, count = 0, cause.count
     for payload_id, accusation in [*accused.items(), *reversed(accused.items())]:
@@ -98,6 +99,19 @@ def acquit(
         count=count,
         evidence={"model": cause.model, "payloads": sorted(accused)[:20]},
     )
+
+
+def _are_alike(baseline: Baseline, accused: dict[int, Accusation]) -> bool:
+    """A model that the load has killed repeats itself too, but gives every input one answer."""
+    answers = {
+        tuple(
+            tensor.data
+            for each in baseline.verifier.decode(accusation.reply)
+            for tensor in each.outputs
+        )
+        for accusation in accused.values()
+    }
+    return len(answers) <= len(accused) // 2
 
 
 def _agree(baseline: Baseline, answer: Answer, under_load: Reply) -> bool:

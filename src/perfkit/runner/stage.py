@@ -60,6 +60,7 @@ class StageRun:
         self._error: PerfkitError | None = None
         self._aborted_ns: int | None = None
         self._is_finishing = False
+        self._canaries_before = dispatch.vigil.canaries_sent
 
     def carry_out(self, watcher: Watcher | None, show: Show) -> StageTotals:
         """A lost or failed worker is raised only after the rest is stored."""
@@ -188,6 +189,8 @@ class StageRun:
         opening, closing = [*(edge.result() for edge in self._window_edges), None, None][:2]
         if not (stage.warmup_ns or stage.warmup_count) or opening is None:
             opening = before
+        if dispatch.vigil.canaries_sent > self._canaries_before:
+            before = {}  # The server has had requests that no row shows.
         facts.counters = self._counters.changes(before, opening, closing or after, after)
 
     def _fraction(self, now_ns: int) -> float | None:

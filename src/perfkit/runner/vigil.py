@@ -7,20 +7,27 @@ from dataclasses import replace
 import numpy as np
 
 from perfkit.load.records import Records, Status
-from perfkit.runner.health import Diagnosis, diagnose, has_thawed
+from perfkit.runner.health import Canary, Diagnosis, diagnose, has_thawed
 from perfkit.runner.servers import Server
 from perfkit.units import NS_PER_S
+from perfkit.wire.options import WireOptions
 from perfkit.workload.pool import Pool
 
 # The first requests to time out were sent a little before the model stuck.
 _SILENT_SHARE_OF_TIMEOUT = 0.8
 _BETWEEN_PROBES_NS = NS_PER_S
+_LEAST_PATIENCE_S = 1.5
 
 Subject = tuple[int, str]  # Target and model.
 
 
 class Vigil:
-    def __init__(self, servers: Sequence[Server], timeout_ns: int, threads: Executor) -> None:
+    def __init__(
+        self, servers: Sequence[Server], options: WireOptions, timeout_ns: int, threads: Executor
+    ) -> None:
+        self.canaries_sent = 0  # The server counts these requests, and no row shows them.
+        self._options = options
+        self._usual_ns: dict[Subject, int] = {}  # A recent latency.
         self.diagnoses: dict[Subject, Diagnosis] = {}
         self._servers = servers
         self._timeout_ns = timeout_ns
@@ -40,6 +47,9 @@ class Vigil:
         self._model_codes = np.zeros(max(pool.payloads) + 1, int)
         for payload in pool.payloads.values():
             self._model_codes[payload.id] = self._models.index(payload.model.name)
+        lone = (p for p in pool.payloads.values() if not (p.in_sequence or p.model.decoupled))
+        smallest_last = sorted(lone, key=lambda payload: -payload.size_bytes)
+        self._canary_requests = {each.model.name: each.request for each in smallest_last}
 
     def note(self, records: Records) -> None:
         rows = records.rows
@@ -55,6 +65,8 @@ class Vigil:
             ):
                 if wanted.any():
                     latest[subject] = max(latest.get(subject, 0), int(done_ns[wanted].max()))
+            if (is_answered := status <= Status.DIFFERED).any():
+                self._usual_ns[subject] = int((done_ns - rows["sent_ns"][own])[is_answered].min())
             if cut_off and np.isin(rows["detail"][own][status == Status.FAILED], cut_off).any():
                 self._cut_off.add(subject)
 
@@ -91,9 +103,17 @@ class Vigil:
         self._cut_off.discard(subject)
         if silent:
             del self._timed_out_ns[subject]
-        probe = self._threads.submit(diagnose, self._servers[subject[0]], *subject, bool(silent))
+        server, canary = self._servers[subject[0]], self._canary(subject) if silent else None
+        probe = self._threads.submit(diagnose, server, *subject, bool(silent), canary)
         self._probe = (probe, self._answered_ns.get(subject, 0))
         return True
+
+    def _canary(self, subject: Subject) -> Canary | None:
+        if (request := self._canary_requests.get(subject[1])) is None:
+            return None
+        self.canaries_sent += 1
+        patience_ns = min(3 * self._usual_ns.get(subject, 0), self._timeout_ns)
+        return Canary(request, self._options, max(patience_ns / NS_PER_S, _LEAST_PATIENCE_S))
 
     def _conclude(self, now_ns: int) -> None:
         assert self._probe
@@ -101,6 +121,8 @@ class Vigil:
         diagnosis = probe.result()
         subject = (diagnosis.target, diagnosis.model)
         has_answered_since = self._answered_ns.get(subject, 0) > answered_before_ns
-        if diagnosis.state == "gone" or not (has_answered_since or diagnosis.state == "alive"):
+        if diagnosis.state == "gone" or not (
+            has_answered_since or diagnosis.state in ("alive", "idle")
+        ):
             self.diagnoses[subject] = diagnosis
         self._next_probe_ns = now_ns + _BETWEEN_PROBES_NS

@@ -12,7 +12,7 @@ from perfkit.scenario.checks import Checks
 from perfkit.store.facts import OutputCoverage
 from perfkit.tensors import Tensor
 from perfkit.verify import coverage
-from perfkit.verify.discrete import is_discrete
+from perfkit.verify.discrete import nature_of
 from perfkit.verify.problems import CROSSTALK, VALUE_DRIFT, Problem
 from perfkit.verify.rows import Row, flattened, outputs_of, rows_of
 from perfkit.verify.structure import id_problem
@@ -98,6 +98,10 @@ def take_baseline(
         value_checks[key] = check
         covered.append(coverage.of_check(key, check))
         findings += coverage.constant_findings(key, check)
+    if 0 < (answered := len(taker.last_replies())) < len(taker.pool.payloads):
+        findings.append(
+            coverage.no_baseline(len(taker.pool.payloads) - answered, len(taker.pool.payloads))
+        )
     verifier = Verifier(decode, value_checks, taker.echoes_id)
     return Baseline(taker.pool, verifier, taker.last_replies(), covered, findings, remembering)
 
@@ -135,6 +139,11 @@ class _Taker:
         # Backwards, so that each follows another payload than before.
         for first_id in reversed(sent):
             self._send(first_id)
+        # A burst of refusals can take both of a payload's turns.
+        for first_id in sent * 2 if self._replies else ():
+            last_step = self.pool.chain(first_id)[-1].id
+            if last_step not in self._replies or len(self._outputs.get(last_step, ())) == 1:
+                self._send(first_id)
 
     def output_keys(self) -> list[OutputKey]:
         keys = (
@@ -157,10 +166,10 @@ class _Taker:
             for row, right in zip(self._rows(each, key)[-1], answers[each].rows, strict=False)
         )
         rows = [row for answer in answers.values() for row in answer.rows]
-        discrete = is_discrete(key[2], rows, self.pool.payloads[next(iter(answers))])
+        nature = nature_of(key[2], rows, self.pool.payloads[next(iter(answers))])
         if differing > _ORACLE_FLIP_SHARE * len(rows):
             answers |= {each: replace(answers[each], is_strict=True) for each in by_oracle}
-        return ValueCheck(key[2], answers, checks.for_output(key[2]), discrete)
+        return ValueCheck(key[2], answers, checks.for_output(key[2]), nature)
 
     def unsteady_payloads(self, key: OutputKey, check: ValueCheck) -> list[int]:
         """Those whose answers alone disagree, and that have no given answer to go by."""

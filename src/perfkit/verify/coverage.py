@@ -63,6 +63,18 @@ def constant_findings(key: OutputKey, check: ValueCheck) -> list[Finding]:
     return [_unchecked_finding(key, f"{reason}, so a mix-up would not show", fix)]
 
 
+def no_baseline(refused: int, payloads: int) -> Finding:
+    return Finding(
+        kind=VALUES_UNCHECKED,
+        severity="warning",
+        message=(
+            f"{refused} of {payloads} payloads were refused every time that they were sent alone, "
+            "so the values of their answers under load could not be checked."
+        ),
+        fix="See `request-errors` for the reason.",
+    )
+
+
 def remembers(key: OutputKey) -> Finding:
     return Finding(
         kind=WRONG_VALUES,

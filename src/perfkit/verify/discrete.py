@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from enum import Enum, auto
 
 import numpy as np
 
-from perfkit.tensors import DTYPES, FLOAT_TYPES, Tensor
+from perfkit.tensors import DTYPES, FLOAT_TYPES, Array, Tensor
 from perfkit.verify.rows import Row, finite
 from perfkit.workload.payloads import Payload
 
@@ -20,20 +21,50 @@ _LARGEST_LABEL = {"FP16": 1024, "BF16": 128, "FP32": 2**20, "FP64": 2**20}
 
 _MANY_ELEMENTS = 8
 _SEVERAL_ELEMENTS = 4
-_MANY_TEXT_BYTES = 20
+_MANY_TEXT_BYTES = 48  # More than the name of a class.
 _WIDER_THAN_ANY_VOCABULARY = 2**20
 
 
-def is_discrete(name: str, rows: Sequence[Row], payload: Payload) -> bool:
+class Nature(Enum):
+    SMOOTH = auto()  # Small noise makes a small change.
+    JUMPY = auto()  # Real numbers that noise reorders or cuts off: boxes and their scores.
+    LABELS = auto()  # Integers and text.
+    ECHO = auto()  # Text that quotes its own input, so that none can pass for another's.
+
+
+def nature_of(name: str, rows: Sequence[Row], payload: Payload) -> Nature:
+    """`rows` starts with those of `payload`."""
     datatype = rows[0].datatype
-    is_list_of_boxes = all(len(row.shape) == 2 and row.shape[1] in _BOX_WIDTHS for row in rows)
-    if datatype not in FLOAT_TYPES or is_list_of_boxes or _BOX_NAME.search(name):
-        return True
+    if datatype not in FLOAT_TYPES:
+        return Nature.ECHO if datatype == "BYTES" and _quotes(rows[0], payload) else Nature.LABELS
     numbers = finite(np.concatenate([row.numbers()[:1024] for row in rows[:_ROWS_LOOKED_AT]]))
-    if (numbers % 1).any() or abs(numbers).max(initial=0) > _LARGEST_LABEL[datatype]:
-        return False
+    is_whole = not (numbers % 1).any() and abs(numbers).max(initial=0) <= _LARGEST_LABEL[datatype]
     # Whole numbers in a float are labels, unless they are plain arithmetic on whole numbers.
-    return bool(_LABEL_NAME.search(name)) or any(map(_has_fractions, payload.request.inputs))
+    if is_whole and (_LABEL_NAME.search(name) or any(map(_has_fractions, payload.request.inputs))):
+        return Nature.LABELS
+    is_cut_off = not is_whole and _is_cut_off(numbers)
+    if _BOX_NAME.search(name) or _are_boxes(rows, numbers) or is_cut_off:
+        return Nature.JUMPY
+    return Nature.SMOOTH
+
+
+def _are_boxes(rows: Sequence[Row], numbers: Array) -> bool:
+    """Logits can have that shape too, but half of them are negative."""
+    is_list = all(len(row.shape) == 2 and row.shape[1] in _BOX_WIDTHS for row in rows)
+    return is_list and (numbers[numbers != -1] < 0).sum() <= 0.1 * len(numbers)
+
+
+def _is_cut_off(numbers: Array) -> bool:
+    """Scores below a threshold become padding, which leaves a gap that a ReLU does not."""
+    kept = numbers[(numbers != 0) & (numbers != -1)]
+    return 0 < len(kept) < len(numbers) and kept.min() >= 0.04 * kept.max() > 0
+
+
+def _quotes(row: Row, payload: Payload) -> bool:
+    texts = (
+        t.to_array().flat[0] for t in payload.request.inputs if t.datatype == "BYTES" and t.data
+    )
+    return any(len(text) > 2 and text.lower() in row.data.lower() for text in texts)
 
 
 def _has_fractions(tensor: Tensor) -> bool:
@@ -50,7 +81,7 @@ def cannot_flip_into(own: Row, other: Row, distinct_share: float, value_span: fl
     """
     ours, theirs = own.numbers(), other.numbers()
     common = min(len(ours), len(theirs))
-    differing = int((ours[:common] != theirs[:common]).sum()) + abs(len(ours) - len(theirs))
+    differing = int((ours[:common] != theirs[:common]).sum())  # The rest may be mere padding.
     if own.datatype == "BYTES":
         return differing >= _MANY_TEXT_BYTES and distinct_share >= 0.9
     if differing >= _MANY_ELEMENTS:

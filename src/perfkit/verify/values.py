@@ -15,7 +15,7 @@ import numpy as np
 
 from perfkit.scenario.checks import OutputCheck
 from perfkit.tensors import FLOAT_TYPES, Array, spell_shape
-from perfkit.verify.discrete import cannot_flip_into
+from perfkit.verify.discrete import Nature, cannot_flip_into
 from perfkit.verify.geometry import Geometry
 from perfkit.verify.problems import CROSSTALK, VALUE_DRIFT, WRONG_VALUES, Problem, gravest
 from perfkit.verify.rows import Row, distance, finite
@@ -27,6 +27,7 @@ _WRONG_SHARE_OF_SPREAD = 0.5
 _WRONG_SHARE_OF_PEAK = 0.5
 _NEIGHBOUR_SHARE_OF_SPREAD = 0.25
 _NEIGHBOUR_LEAD = 3
+_JUMPY_LEAD = 30
 _NEIGHBOUR_FEWEST_ELEMENTS = 8
 # Where outputs lie on a line, as a saturated softmax's do, small noise lands on a neighbour.
 _NEIGHBOUR_LEAST_MOVE = 0.2
@@ -54,12 +55,13 @@ class RightAnswer:
 
 class ValueCheck:
     def __init__(
-        self, name: str, answers: Mapping[int, RightAnswer], settings: OutputCheck, discrete: bool
+        self, name: str, answers: Mapping[int, RightAnswer], settings: OutputCheck, nature: Nature
     ) -> None:
         self.name = name
         self.answers = answers  # By payload id.
         self.settings = settings
-        self.discrete = discrete
+        self.discrete = discrete = nature != Nature.SMOOTH
+        self._nature = nature
         distinct = list({row.key: row for each in answers.values() for row in each.rows}.values())
         self._geometry = Geometry(distinct)
         self._owners: dict[bytes, list[Row]] = {}
@@ -214,34 +216,34 @@ class ValueCheck:
         if len(owners) != 1 or owners[0].key == row.key or not row.data:
             return None
         twin = owners[0]
+        if self._nature == Nature.ECHO:
+            return twin
         if self.discrete or row.shape != right_row.shape:
             is_telling = cannot_flip_into(right_row, twin, self._distinct_share, self._value_span)
             return twin if is_telling else None
         ours, theirs = right_row.numbers(), twin.numbers()
-        differing = (np.isfinite(theirs) & (ours != theirs)).sum()
-        is_telling = differing >= _MANY_FLOATS or (
-            differing >= _FEWEST_TELLING_ELEMENTS
-            and distance(ours, theirs) > ROUNDING_SHARE * self.norm_of(right_row)
-        )
-        return (
-            twin if is_telling or (is_wrong and differing and self._distinct_share > 0.9) else None
-        )
+        differing, gap = (np.isfinite(theirs) & (ours != theirs)).sum(), distance(ours, theirs)
+        if gap <= ROUNDING_SHARE * self.norm_of(right_row):
+            # Two spellings of one input have baselines that differ only by rounding.
+            is_usual_gap = gap >= _NEIGHBOUR_LEAST_MOVE * self._geometry.around[row.key].spread
+            return twin if differing >= _MANY_FLOATS and is_usual_gap else None
+        is_telling = differing >= _FEWEST_TELLING_ELEMENTS
+        return twin if is_telling or (is_wrong and self._distinct_share > 0.9) else None
 
     def _neighbour(self, gap: float, numbers: Array, right_row: Row, is_wrong: bool) -> Row | None:
         """The other input whose answer this is, but for noise."""
         around = self._geometry.around[right_row.key]
         least_gap = max(ROUNDING_SHARE * around.norm, _NEIGHBOUR_LEAST_MOVE * around.spread)
-        if self.discrete or len(numbers) < _NEIGHBOUR_FEWEST_ELEMENTS or gap <= least_gap:
+        is_numeric = self._nature in (Nature.SMOOTH, Nature.JUMPY)
+        if not is_numeric or len(numbers) < _NEIGHBOUR_FEWEST_ELEMENTS or gap <= least_gap:
             return None
-        if (
-            not is_wrong
-            and _elements_that_matter(numbers - right_row.numbers()) < _FEWEST_TELLING_ELEMENTS
-        ):
+        moved = _elements_that_matter(numbers - right_row.numbers())
+        if not is_wrong and moved < (_MANY_FLOATS if self.discrete else _FEWEST_TELLING_ELEMENTS):
             return None
         (nearest_gap, nearest), *others = self._geometry.nearest_two(numbers)
         next_gap = min([gap, *(each for each, _ in others)])
         is_near = nearest_gap <= _NEIGHBOUR_SHARE_OF_SPREAD * around.spread
-        is_clear = nearest_gap * _NEIGHBOUR_LEAD < next_gap
+        is_clear = nearest_gap * (_JUMPY_LEAD if self.discrete else _NEIGHBOUR_LEAD) < next_gap
         return nearest if nearest.key != right_row.key and is_near and is_clear else None
 
     def _unlike(self, row: Row, right_row: Row, right: RightAnswer) -> Problem:

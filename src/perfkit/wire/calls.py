@@ -85,7 +85,7 @@ class Link(Protocol):
         """The channel takes no more calls. Those in flight still end."""
 
     def on_unprocessed(self, message: Message, ticket: Ticket) -> None:
-        """The server promised that it never acted on this call, so it may be sent again."""
+        """The server cannot have acted on this call, so it may be sent again."""
 
 
 class Channel(Protocol):

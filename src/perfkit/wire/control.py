@@ -131,7 +131,9 @@ class ControlPlane:
             return answer
         body = self._http(path, post)
         try:
-            return json.loads(body or b"{}")
+            # Through UTF-8 and back, since JSON can carry half of a surrogate pair.
+            text = json.dumps(json.loads(body or b"{}"), ensure_ascii=False)
+            return json.loads(text.encode(errors="replace"))
         except _BAD_DOCUMENT:
             raise _not_kserve(f"JSON: it starts {body[:60]!r}") from None
 

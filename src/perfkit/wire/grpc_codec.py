@@ -20,6 +20,7 @@ from perfkit.wire.placement import PlacedReader, Placement
 SERVICE = "/inference.GRPCInferenceService/"
 
 _PREFIX = struct.Struct(">BI")  # Whether the message is compressed, and its length.
+_TABLE_SIZE_ZERO = b"\x20"
 _ID_FIELD = bytes([3 << 3 | 2, ID_WIDTH])  # Protobuf fields may come in any order.
 _CONTENTS_FIELD = {
     "BOOL": "bool_contents",
@@ -44,7 +45,8 @@ def header_block(endpoint: Endpoint, method: str, compression: str = "none") -> 
     if compression != "none":
         headers["grpc-encoding"] = headers["grpc-accept-encoding"] = compression
     never_indexed = [(name, value, True) for name, value in (headers | custom).items()]
-    return hpack.Encoder().encode(never_indexed, huffman=False)
+    # A server that shrinks the table waits for us to confirm a size, and 0 suits any.
+    return _TABLE_SIZE_ZERO + hpack.Encoder().encode(never_indexed, huffman=False)
 
 
 def framed(message: bytes) -> bytes:

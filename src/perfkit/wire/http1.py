@@ -18,6 +18,7 @@ from perfkit.wire.calls import (
 from perfkit.wire.http_codec import refusal
 
 _MAX_HEAD_BYTES = 1024**2
+_SWEEPS_PER_S = 20
 
 
 class Http1Channel:
@@ -34,6 +35,9 @@ class Http1Channel:
             None  # Status, headers, body.
         )
         self._keep_alive = True
+        self._message: Message = ()
+        # A channel has no clock, but `abandon` is called about 20 times a second.
+        self._sweeps = self._idle_sweeps = 0
         self.on_body = self._chunks.append  # The parser calls this without entering Python.
         self._parser = httptools.HttpResponseParser(self)
 
@@ -41,7 +45,8 @@ class Http1Channel:
         self._link.on_room()
 
     def start(self, message: Message, ticket: Ticket) -> bool:
-        self._ticket = ticket
+        self._ticket, self._message = ticket, message
+        self._idle_sweeps, self._sweeps = self._sweeps, 0
         self._write(message)
         return False
 
@@ -73,11 +78,19 @@ class Http1Channel:
             self._keep_alive = False  # Such a body runs until the connection closes.
             self._deliver(self._parser.get_status_code(), self._headers, b"".join(self._chunks))
             return
+        was_idle = self._idle_sweeps >= _SWEEPS_PER_S and self._sweeps < _SWEEPS_PER_S // 2
+        if self._ticket is not None and was_idle and not self._received_bytes:
+            # The request crossed the server's closing of an idle connection.
+            ticket, self._ticket = self._ticket, None
+            self._end(Failure(CONNECTION, reason))
+            self._link.on_unprocessed(self._message, ticket)
+            return
         when = f"after {self._received_bytes:,} bytes of" if self._received_bytes else "before"
         self._end(Failure(CONNECTION, f"{reason} {when} the reply"))
 
     def abandon(self, is_overdue: Callable[[Ticket], bool]) -> list[Ticket]:
         ticket = self._ticket
+        self._sweeps += 1
         if ticket is None or not is_overdue(ticket):
             return []
         self._ticket = None
@@ -99,7 +112,8 @@ class Http1Channel:
 
     def _deliver(self, status: int, headers: dict[bytes, bytes], body: bytes) -> None:
         ticket = self._ticket
-        self._ticket, self._complete, self._received_bytes = None, None, 0
+        self._ticket = self._complete = None
+        self._received_bytes = self._sweeps = 0
         if self._keep_alive:
             self._link.on_room()
         else:

@@ -99,7 +99,7 @@ def decode(body: bytes, header_length: int, placed: PlacedReader | None = None) 
         document = json.loads(body[:offset])
         outputs = []
         for entry in document["outputs"]:
-            name, datatype = str(entry["name"]), str(entry["datatype"])
+            name, datatype = _text(entry["name"]), _text(entry["datatype"])
             shape = tuple(_whole(size) for size in entry["shape"])
             data = placed(name, datatype, shape) if placed else None
             if data is None and "binary_data_size" in (entry.get("parameters") or {}):
@@ -119,6 +119,11 @@ def decode(body: bytes, header_length: int, placed: PlacedReader | None = None) 
             f"the reply's header accounts for {offset:,} bytes, but its body has {len(body):,}"
         )
     return InferResponse(request_id, tuple(outputs))
+
+
+def _text(value: object) -> str:
+    """JSON can carry half of a surrogate pair, which no file or terminal takes."""
+    return str(value).encode(errors="replace").decode()
 
 
 def _whole(value: object) -> int:
@@ -142,7 +147,7 @@ def refusal(status: int, body: bytes) -> Failure:
     text = body[: 16 * MAX_ERROR_CHARACTERS].decode(errors="replace").strip()
     try:
         document = json.loads(text)
-        text = str(document.get("error") or document.get("detail") or text)
+        text = _text(document.get("error") or document.get("detail") or text)
     except (ValueError, AttributeError, RecursionError):
         if text.startswith("<"):
             title = _HTML_TITLE.search(text)

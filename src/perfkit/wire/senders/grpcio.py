@@ -98,12 +98,12 @@ class StreamSender(_OnGrpcio):
     def __init__(self, endpoint: Endpoint, options: WireOptions, listener: Listener) -> None:
         super().__init__(endpoint, options, listener)
         self._calls: dict[str, _StreamedCall] = {}
-        self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self._outbox: asyncio.Queue[tuple[Body, bytes] | None] = asyncio.Queue()
         self._reader: asyncio.Task[None] | None = None
 
     def send(self, encoded: Body, request_id: bytes, ticket: Ticket) -> None:
         self._calls[request_id.decode()] = _StreamedCall(ticket)
-        self._outbox.put_nowait(encoded.before_id + request_id + encoded.after_id)
+        self._outbox.put_nowait((encoded, request_id))
         if self._reader is None:
             self._reader = asyncio.get_running_loop().create_task(self._read_stream())
 
@@ -120,7 +120,7 @@ class StreamSender(_OnGrpcio):
 
     async def _read_stream(self) -> None:
         stream = self._channel.stream_stream(SERVICE + "ModelStreamInfer")
-        call = stream(_drained(self._outbox), metadata=self._metadata)
+        call = stream(self._requests(self._outbox), metadata=self._metadata)
         failure = Failure(CONNECTION, "the server ended the stream before the reply")
         try:
             async for message in call:
@@ -163,7 +163,10 @@ class StreamSender(_OnGrpcio):
             self._listener.on_streamed(call.ticket, first_ns, len(call.responses))
             self._listener.on_reply(call.ticket, b"".join(call.responses), -1)
 
-
-async def _drained(outbox: asyncio.Queue[bytes | None]) -> AsyncIterator[bytes]:
-    while (request := await outbox.get()) is not None:
-        yield request
+    async def _requests(
+        self, outbox: asyncio.Queue[tuple[Body, bytes] | None]
+    ) -> AsyncIterator[bytes]:
+        while entry := await outbox.get():
+            body, request_id = entry
+            if request_id.decode() in self._calls:  # Or it timed out while it waited here.
+                yield body.before_id + request_id + body.after_id

@@ -5,13 +5,24 @@ which are copied out and handed on as an ordinary reply, so that every check sti
 slot is then overwritten: otherwise an earlier right answer would pass for one never written.
 """
 
+import asyncio
 import contextlib
 import math
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
+from perfkit.errors import RunError
 from perfkit.tensors import DTYPES, InferRequest, Parameters, Shape, split_elements
-from perfkit.wire.calls import PROTOCOL, Failure, Listener, MalformedReply, Reply, Ticket
+from perfkit.wire.calls import (
+    CONNECTION,
+    PROTOCOL,
+    Failure,
+    Listener,
+    MalformedReply,
+    Reply,
+    Ticket,
+)
 from perfkit.wire.codec import decode
 from perfkit.wire.control import ControlPlane
 from perfkit.wire.grpc_codec import response_bytes
@@ -21,6 +32,10 @@ from perfkit.wire.senders.regions import Region, register_region
 from perfkit.wire.senders.sender import Sender
 
 _ALIGNMENT_BYTES = 256  # What TensorRT asks of a tensor's address.
+_QUARANTINE_AFTER_BREAK_S = 30
+_QUARANTINE_AFTER_TIMEOUT_S = 600
+_MOST_SLOT_BYTES = 2 * 1024**3
+_PAUSE_WITHOUT_SLOT_S = 0.05
 _UNWRITTEN = b"\xff"  # NaN in every float type, and an impossible length in BYTES.
 
 
@@ -52,6 +67,7 @@ class SharedMemorySender:
         self._regions: list[Region] = []
         self._placed: dict[int, _Placed] = {}  # By the identity of a request's inputs.
         self._free_slots: list[_Slot] = []
+        self._quarantined: list[tuple[float, _Slot]] = []
         self._slots = 0
         self._slot_bytes = 0
 
@@ -85,8 +101,10 @@ class SharedMemorySender:
         return replace(self._placed[id(request.inputs)], request=request)
 
     def send(self, encoded: _Placed, request_id: bytes, ticket: Ticket) -> None:
-        if not self._free_slots:
-            self._add_slots(max(self._slots // 2, 1))
+        if not self._free_slots and (failure := self._find_slots()):
+            loop = asyncio.get_running_loop()
+            loop.call_later(_PAUSE_WITHOUT_SLOT_S, self._listener.on_failure, ticket, failure)
+            return
         slot = self._free_slots.pop()
         outputs = {
             name: placed_at(slot.region.name, slot.offset + offset, size)
@@ -96,8 +114,10 @@ class SharedMemorySender:
         self._sender.send(inner, request_id, (ticket, slot, encoded))
 
     def abandon(self, is_overdue: Callable[[Ticket], bool]) -> list[Ticket]:
-        # Their slots are never used again, since the server may still write to them.
-        return [each[0] for each in self._sender.abandon(lambda each: is_overdue(each[0]))]
+        overdue = self._sender.abandon(lambda each: is_overdue(each[0]))
+        for _, slot, _ in overdue:
+            self._quarantine(slot, _QUARANTINE_AFTER_TIMEOUT_S)
+        return [each[0] for each in overdue]
 
     async def close(self) -> None:
         await self._sender.close()
@@ -119,6 +139,7 @@ class SharedMemorySender:
             )
             inlined = b"".join(map(response_bytes, responses))
         except (MalformedReply, ValueError) as error:
+            self._clear(slot)
             self._listener.on_failure(own_ticket, Failure(PROTOCOL, str(error)))
             return
         self._free_slots.append(slot)
@@ -127,10 +148,31 @@ class SharedMemorySender:
     def on_failure(self, ticket: Ticket, failure: Failure) -> None:
         if failure.was_answered:
             self._clear(ticket[1])
+        else:
+            self._quarantine(ticket[1], _QUARANTINE_AFTER_BREAK_S)
         self._listener.on_failure(ticket[0], failure)
 
     def on_streamed(self, ticket: Ticket, first_response_ns: int, responses: int) -> None:
         self._listener.on_streamed(ticket[0], first_response_ns, responses)
+
+    def _quarantine(self, slot: _Slot, for_s: float) -> None:
+        """The server may still write to it."""
+        self._quarantined.append((time.monotonic() + for_s, slot))
+
+    def _find_slots(self) -> Failure | None:
+        now_s, waiting = time.monotonic(), self._quarantined
+        self._quarantined = [(until_s, slot) for until_s, slot in waiting if until_s > now_s]
+        for slot in (slot for until_s, slot in waiting if until_s <= now_s):
+            self._clear(slot)
+        if self._free_slots:
+            return None
+        if self._slots * self._slot_bytes > _MOST_SLOT_BYTES:
+            return Failure(CONNECTION, "all shared memory is held by unanswered requests")
+        try:
+            self._add_slots(max(self._slots // 2, 1))
+        except RunError as error:
+            return Failure(CONNECTION, f"no more shared memory: {error.__cause__ or error}")
+        return None
 
     def _add_slots(self, count: int) -> None:
         region = self._register(count * self._slot_bytes)
@@ -151,7 +193,7 @@ class SharedMemorySender:
     def _release(self) -> None:
         for region in self._regions:
             region.release()
-        self._regions, self._placed, self._free_slots = [], {}, []
+        self._regions, self._placed, self._free_slots, self._quarantined = [], {}, [], []
         self._slots = self._slot_bytes = 0
 
 
