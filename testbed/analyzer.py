@@ -83,9 +83,9 @@ _ENSEMBLE = """
 """
 
 
-def write_ten_ms(repository):
+def write_ten_ms(repository, name="ten_ms"):
     """Doubles four numbers. Each execution takes 10 ms, and they take turns."""
-    write_model(repository, "ten_ms", _VECTORS, _DOUBLES.format(seconds=0.01))
+    write_model(repository, name, _VECTORS, _DOUBLES.format(seconds=0.01))
 
 
 def write_models(repository):

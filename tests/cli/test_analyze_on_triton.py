@@ -122,9 +122,9 @@ def test_a_missed_limit_is_not_exit_0(flags, tmp_path):
 
 
 def test_a_search_never_passes_a_rate_that_the_model_cannot_serve(flags, tmp_path):
-    search = "--request-rate-range 10:200:190 --binary-search -l 60000"
+    search = "--request-rate-range 10:200:190 --binary-search -l 60000 --timeout 2s"
     done = run_perfkit(flags(f"-m ten_ms {{grpc}} -p 500 -s 100000 {search}"), tmp_path)
-    assert_not_failed(done)
+    assert_not_failed(done)  # Though the backlog at 200 a second runs into the timeout.
     assert done.stdout.endswith("10 requests/s (200 requests/s did not).\n")
 
 

@@ -81,6 +81,14 @@ def test_a_composing_models_file_stays_beside_the_main_one():
     assert list(csv_files(setup, [LEVEL], FILE)) == [FILE, Path("out/_._part_v2.a.csv")]
 
 
+def test_only_the_rates_that_were_too_high_are_excused():
+    flaky = replace(LEVEL, load=2, stage=1, client=replace(CLIENT, failed=1))
+    over = replace(LEVEL, load=3, stage=2, ending=Ending.OVERLOADED)
+    capacity = additions.capacity_of(Method(), [LEVEL, flaky, over])
+    assert [(probe.stage, probe.passed) for probe in capacity.probes] == [(0, True), (2, False)]
+    assert additions.capacity_of(Method(), [over]) is None
+
+
 def test_a_search_names_its_winner():
     over = replace(LEVEL, load=3, ending=Ending.OVER_LIMIT)
     method = Method(latency_limit_ms=5)

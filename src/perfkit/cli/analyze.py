@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from perfkit.runner.analyzer.options import Options
     from perfkit.runner.progress import Progress, Update
 
+_MOST_UNCHECKED_SHOWN = 2
+
 
 @click.command(
     "analyze",
@@ -65,7 +67,13 @@ def _conclude(analysis: "Analysis", options: "Options", screen: "_Screen") -> in
             page.table(table)
         page.write()
     findings = [replace(each, fix=in_terms_of_flags(each.fix)) for each in analysis.unsaid_findings]
+    unchecked = [each for each in findings if each.kind == "values-unchecked"]
+    # With --input-data zero there is one for every output.
+    if len(unchecked) > _MOST_UNCHECKED_SHOWN:
+        findings = [each for each in findings if each not in unchecked[1:]]
     print_findings(findings, sys.stderr)
+    if len(unchecked) > _MOST_UNCHECKED_SHOWN:
+        screen.remark(f"The values of {len(unchecked) - 1} more outputs could not be checked.")
     reason = summary.reason
     if summary.verdict == "pass":
         reason = f"every answer was checked ({summary.counts_all_phases.ok:,} in all phases)."

@@ -103,7 +103,7 @@ def _target(flags: Flags, warn: Warn) -> dict[str, Any]:
     is_secure = scheme.endswith("s") or (protocol == "grpc" and flags.ssl_grpc_use_ssl)
     address = address or f"localhost:{8001 if protocol == 'grpc' else 8000}"
     headers = _once_each("-H", ((name.lower(), value) for name, value in flags.headers))
-    target = {"url": f"{protocol}{'s' * is_secure}://{address}", "headers": headers}
+    target: dict[str, Any] = {"url": f"{protocol}{'s' * is_secure}://{address}", "headers": headers}
     used = {"grpc": "ssl_grpc", "http": "ssl_https"}[protocol] if is_secure else "none"
     for name, value in vars(flags).items():
         is_given = value is not None and value is not False
@@ -217,8 +217,11 @@ def _load(flags: Flags) -> tuple[LoadMode, Range]:
     }
     given = [flag for flag, (_, numbers) in modes.items() if numbers]
     _refuse(len(given) > 1, f"{' and '.join(given)} each set the load. Keep one.")
-    load, numbers = modes[given[0]] if given else ("concurrency", (1,))
-    levels, most = Range(*numbers), MAX_CONCURRENCY if load == "concurrency" else MAX_RATE_PER_S
+    load, numbers = modes[given[0] if given else "--concurrency-range"]
+    levels, most = (
+        Range(*numbers or ()),
+        MAX_CONCURRENCY if load == "concurrency" else MAX_RATE_PER_S,
+    )
     flag, span = "".join(given), (levels.end or 0) - levels.start
     _refuse(max(levels.start, levels.end or 0) > most, f"{flag}: the limit is {most:,}. Lower it.")
     _refuse(

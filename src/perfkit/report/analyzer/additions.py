@@ -9,7 +9,7 @@ from perfkit.report.analyzer.results import Ending, Level, Method, Setup
 from perfkit.report.batch_table import BatchSweep
 from perfkit.report.deployment import deployment_of
 from perfkit.report.table import Table
-from perfkit.store.facts import RunFacts
+from perfkit.store.facts import CapacityFacts, CapacityProbe, RunFacts
 
 _US_PER_MS = 1_000
 P99_IS_THE_SLOWEST_UP_TO = 51  # Answers, by perf_analyzer's way of ranking them.
@@ -65,7 +65,7 @@ def failure_of(setup: Setup, level: Level, windows: int) -> Finding | None:
 
 def search_result(method: Method, levels: Sequence[Level]) -> str:
     """For one batch size's levels."""
-    met = [each.load for each in levels if each.ending == Ending.PASSED and not each.client.failed]
+    met = [each.load for each in levels if each.is_flawless]
     if not met:
         return f"No level that was tried met -l {method.latency_limit_ms}."
     above = [
@@ -75,6 +75,28 @@ def search_result(method: Method, levels: Sequence[Level]) -> str:
     return (
         f"Highest level that met -l {method.latency_limit_ms}: {spell_load(method, max(met))} "
         f"({rest})."
+    )
+
+
+def capacity_of(method: Method, levels: Sequence[Level]) -> CapacityFacts | None:
+    """A search for a rate has to overshoot. This keeps that backlog's timeouts from failing it."""
+    if not any(level.is_flawless for level in levels):
+        return None
+    probes = [
+        CapacityProbe(
+            stage=level.stage,
+            rate=level.load,
+            passed=level.is_flawless,
+            reason=level.ending.name.lower().replace("_", " ") * level.is_too_high,
+        )
+        for level in levels
+        if level.is_flawless or level.is_too_high
+    ]
+    return CapacityFacts(
+        highest_pass=max(probe.rate for probe in probes if probe.passed),
+        lowest_fail=min((probe.rate for probe in probes if not probe.passed), default=None),
+        note=f"Found by `perfkit analyze`, with -l {method.latency_limit_ms}.",
+        probes=probes,
     )
 
 

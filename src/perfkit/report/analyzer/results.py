@@ -135,6 +135,14 @@ class Level:
     gpus: GpuFigures = field(default_factory=dict)
     client_cpu_share: float = 0
 
+    @property
+    def is_flawless(self) -> bool:
+        return self.ending == Ending.PASSED and not self.client.failed
+
+    @property
+    def is_too_high(self) -> bool:
+        return self.ending in (Ending.OVER_LIMIT, Ending.OVERLOADED)
+
 
 def count_of(counters: ServerCounters, key: str) -> int:
     return counters.stats.get(key, Tally()).count

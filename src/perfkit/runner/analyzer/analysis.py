@@ -123,6 +123,11 @@ class _Sweep:
                     lead = f"Batch size {batch_size}: " * plan.setup.sweeps_batch_size
                     results.append(lead + additions.search_result(self._method, levels))
         screen.print(results)
+        if (
+            len(self._options.inputs.batch_sizes) == len(results) == 1
+            and self._method.load == "rate"
+        ):
+            self._job.facts.capacity = additions.capacity_of(self._method, self._levels)
         fewest = min((level.client.requests for level in self.passed), default=0)
         if 0 < fewest <= additions.P99_IS_THE_SLOWEST_UP_TO and not plan.setup.sweeps_batch_size:
             screen.remark(f"With only {counted(fewest, 'answer')}, p99 is just the slowest one.")
@@ -152,8 +157,8 @@ class _Sweep:
             return None
         self._report(measured)
         level = measured.level
-        return level.ending == Ending.PASSED and not (
-            self._options.method.is_search and level.client.failed
+        return (
+            level.is_flawless if self._options.method.is_search else level.ending == Ending.PASSED
         )
 
     def _stage(self, batch_size: int, load: float) -> Stage:
@@ -182,8 +187,7 @@ class _Sweep:
         for remark in measured.remarks:
             self._screen.remark(remark)
         if finding := additions.failure_of(setup, level, len(measured.experiment.edges_ns) - 1):
-            is_too_high = level.ending in (Ending.OVER_LIMIT, Ending.OVERLOADED)
-            if is_too_high and has_an_answer and self._options.method.is_search:
+            if level.is_too_high and has_an_answer and self._options.method.is_search:
                 finding = replace(finding, severity="info", fix="")  # It was looking for this.
             self._screen.remark(f"{finding.message} {finding.fix}".strip())
             self._job.note(finding)

@@ -42,7 +42,8 @@ def rows_of(batch: pa.RecordBatch) -> Array:
         values = getattr(column, "indices", column).buffers()[1]
         rows[name] = np.frombuffer(values, ROW[name], len(batch))
     is_counted = (rows["phase"] != Phase.WARMUP) & (rows["outcome"] != Outcome.CANCELLED)
-    return rows[is_counted]
+    counted: Array = rows[is_counted]
+    return counted
 
 
 def between(rows: Array, start_ns: int, end_ns: int) -> Array:
