@@ -1,6 +1,7 @@
 """Runs that are shared among processes: in this process, or as commands to watch and to kill."""
 
 import contextlib
+import os
 import re
 import subprocess
 import tempfile
@@ -92,6 +93,8 @@ class Programs(contextlib.ExitStack):
         self._folder = folder
 
     def start(self, command, **options):
+        # A killed program cannot remove its temporary folder.
+        options.setdefault("env", os.environ | {"TMPDIR": str(self._folder)})
         with tempfile.NamedTemporaryFile(dir=self._folder, suffix=".log", delete=False) as log:
             program = Program(list(map(str, command)), Path(log.name), **options)
         self.callback(program.process.wait)

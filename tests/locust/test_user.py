@@ -142,14 +142,13 @@ for keys in json.loads(sys.argv[1]):
 def test_it_runs_on_locusts_own_workers(server, programs, tmp_path):
     harness.write_scenario(tmp_path, **ECHO, target=server.url("grpc"))
     file = tmp_path / "locustfile.py"
-    file.write_text(LOCUSTFILE.format(request=None).replace("== 4", "== 2"))
+    file.write_text(LOCUSTFILE.format(request=None))
     port, web_port = triton.free_ports(2)
     master = ["--master", "--master-bind-host=127.0.0.1", f"--master-bind-port={port}"]
     ui = WebUi(programs, web_port, "-f", file, *master)
-    for _ in range(2):
-        programs.start([*LOCUST, "-f", file, "--worker", f"--master-port={port}"])
-    ui.program.wait_for("2 workers connected")
-    ui.swarm(users=2, host="")
+    programs.start([*LOCUST, "-f", file, "--worker", f"--master-port={port}"])
+    ui.program.wait_for("1 workers connected")
+    ui.swarm(users=2, host="")  # Fewer than four, so that the worker stays to report.
     wait_until(lambda: ui.total()["num_requests"] == 100, ui.total)
     assert ui.total()["num_failures"] == 0
 

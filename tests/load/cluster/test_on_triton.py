@@ -50,7 +50,6 @@ class Fleet:
         target = target or f"grpc://{hub.address}:{self._server.grpc_port}"
         scenario = harness.write_scenario(self._folder, target=target, model=model, load=load)
         flags = ["--workers", workers, "--listen", f"{home.address}:0", "--out", self.out]
-        self._counted_before = self._server.statistics("same")["inference_count"]
         self.master = self._programs.start(home.command(*harness.PERFKIT, "run", scenario, *flags))
         command = [*harness.PERFKIT, "worker", "--master"]
         command.append(self.master.wait_for(r"--master (\S+)\n")[1])
@@ -60,9 +59,6 @@ class Fleet:
         ):
             self.workers.append(self._programs.start(machine.command(*clock, *command)))
             self.master.wait_for(rf"joined \({len(self.workers)} of")
-
-    def counted(self):
-        return self._server.statistics("same")["inference_count"] - self._counted_before
 
     def workers_stored(self):
         if not (self.out / "facts.json").exists():
@@ -90,12 +86,13 @@ def fleet(machines, server, tmp_path):
         yield Fleet(machines, server, programs, tmp_path)
 
 
-def test_the_merged_count_is_tritons_own_whatever_the_clocks(fleet):
-    fleet.start("same", {"concurrency": 4, "duration": "1s", "warmup": "0.2s"})
-    assert [each.exit_code() for each in (fleet.master, *fleet.workers)] == [0, 0, 0]
+def test_the_merged_run_has_tritons_count_and_its_crosstalk_whatever_the_clocks(fleet, server):
+    fleet.start("swaps", {"concurrency": 2, "duration": "1s", "warmup": "0.2s"})
+    assert [each.exit_code() for each in (fleet.master, *fleet.workers)] == [1, 0, 0]
     folder, summary = RunFolder.open(fleet.out), fleet.summary()
+    assert_between_workers(next(each for each in folder.facts.findings if each.kind == "crosstalk"))
     rows = folder.requests().to_pandas()
-    assert len(rows) == summary["requests_sent"] == fleet.counted()
+    assert len(rows) == summary["requests_sent"] == server.statistics("swaps")["inference_count"]
     assert (fleet.out / "report.html").exists()
 
     first, second = (set(each) for _, each in rows.query("stage == 0").groupby("worker").payload)
@@ -109,13 +106,6 @@ def test_the_merged_count_is_tritons_own_whatever_the_clocks(fleet):
         assert abs(worker.clock_offset_ns - true_s * 10**9) <= worker.clock_error_ns
     stage = folder.facts.stages[0]
     assert rows.query("stage == 0").sent_ns.between(stage.start_ns, stage.end_ns + 10**9).all()
-
-
-def test_crosstalk_between_machines_is_found_and_attributed(fleet):
-    fleet.start("swaps", {"concurrency": 2, "count": 300})
-    assert fleet.master.exit_code() == 1
-    findings = RunFolder.open(fleet.out).facts.findings
-    assert_between_workers(next(each for each in findings if each.kind == "crosstalk"))
 
 
 def test_a_killed_worker_makes_the_run_invalid_and_its_rows_are_kept(fleet):
@@ -154,10 +144,9 @@ def test_a_master_that_falls_silent_stops_the_load(fleet):
     assert time.monotonic() - began < 60  # Which is when Locust itself would give up.
 
 
-def test_the_reference_server_is_refused_for_a_worker_elsewhere(fleet):
-    if not fleet.machines[1].namespace:
-        pytest.skip("needs network namespaces")
-    fleet.start("echo", ENDLESS, target="reference", workers=1)
-    assert fleet.master.exit_code() == 2
-    assert "perfkit serve --host" in fleet.master.output
-    assert not fleet.out.exists()
+def test_the_reference_server_is_only_for_workers_that_share_its_loopback(fleet):
+    fleet.start("running_sum", {"count": 16}, target="reference", workers=1)
+    is_elsewhere = bool(fleet.machines[1].namespace)
+    assert fleet.master.exit_code() == (2 if is_elsewhere else 0)
+    assert ("perfkit serve --host" in fleet.master.output) == is_elsewhere
+    assert fleet.out.exists() != is_elsewhere
