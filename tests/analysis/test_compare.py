@@ -94,8 +94,9 @@ def test_a_failed_run_is_never_a_pass_and_new_wrong_answers_are_a_regression():
     new = runs(6)
     new[0].summary.verdict = "fail"
     assert compare(runs(6), new).verdict == "inconclusive"
-    new[0].summary.findings = [Finding(kind="crosstalk", severity="error", message="")]
-    assert compare(runs(6), new).verdict == "regression"
+    for kind in ("crosstalk", "server-lost", "hang"):
+        new[0].summary.findings = [Finding(kind=kind, severity="error", message="")]
+        assert compare(runs(6), new).verdict == "regression"
 
 
 def test_runs_that_cannot_be_trusted_are_left_out():

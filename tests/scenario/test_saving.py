@@ -61,3 +61,14 @@ def test_variables_stay_unexpanded_and_literal_secrets_become_variables(tmp_path
     echoed = "from-the-environment written-in-the-file pass word"
     assert scrubbed(echoed, secrets_of(scenario)) == "*** *** ***"
     assert scrubbed(text, secrets_of(scenario)) == text
+
+
+def test_a_variable_in_a_parameter_is_a_secret_whatever_its_name(monkeypatch):
+    monkeypatch.setenv("ANY", "sesame-42")
+    keys = {
+        "target": "reference",
+        "model": "m",
+        "load": {},
+        "requests": [{"parameters": {"p": "${ANY}"}}],
+    }
+    assert secrets_of(Scenario.from_dict(keys)) == ["sesame-42"]

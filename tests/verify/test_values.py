@@ -213,3 +213,14 @@ def test_padding_that_happens_to_equal_a_longer_answer_is_no_crosstalk():
 
     served = Served(head, "INT32")
     assert served.judge(0, np.pad(served.answer(0), ((0, 0), (0, 48)))).kind == "value-drift"
+
+
+def test_labels_that_collapse_into_one_new_answer_are_wrong_whatever_their_lengths():
+    served = Served(
+        lambda logits: np.where(logits[:, :1] > logits[:, :1].mean(), "yes", "no"), "BYTES"
+    )
+    assert served.baseline.findings == []
+    kinds = [
+        served.judge(each, np.full((4, 1), "ERROR", object)).kind for each in served.pool.payloads
+    ]
+    assert kinds == ["value-drift"] * 7 + ["wrong-values"] * 9

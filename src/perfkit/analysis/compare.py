@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from perfkit.analysis import wording
@@ -18,6 +18,7 @@ DEFAULT_MARGIN = 0.05
 _METRICS = ("error_rate", "requests_per_s", "mean", "p50", "p90", "p95", "p99")
 _GATED = ("error_rate", "requests_per_s", "p50", "p99", "capacity")
 _ERROR_RATE_SLACK = 0.001  # A margin that was only relative would be nothing at a rate of zero.
+_STOPPAGES = ("hang", "server-lost")
 _ADVISED_RUNS = 6
 
 
@@ -266,8 +267,10 @@ def _verdict(
             "inconclusive",
             f"The {'new' if base else 'base'} side has no run that can be trusted.",
         )
-    if _answered_wrongly(new) and not _answered_wrongly(base):
+    if _has_error(new, WRONG_ANSWERS) and not _has_error(base, WRONG_ANSWERS):
         return "regression", "The new runs got wrong answers, and the base runs none."
+    if _has_error(new, _STOPPAGES) and not _has_error(base, _STOPPAGES):
+        return "regression", "The server hung or went away in the new runs, and in no base run."
     gated = [metric for metric in metrics if metric.gated]
     several = len({metric.stage for metric in metrics}) > 1
 
@@ -298,9 +301,9 @@ def _name(metric: MetricComparison, with_stage: bool) -> str:
     return f"{name} ({metric.change * 100:+.1f}{' points' if metric.unit == 'share' else '%'})"
 
 
-def _answered_wrongly(runs: list[SummarizedRun]) -> bool:
+def _has_error(runs: list[SummarizedRun], kinds: Collection[str]) -> bool:
     return any(
-        finding.kind in WRONG_ANSWERS and finding.severity == "error"
+        finding.kind in kinds and finding.severity == "error"
         for run in runs
         for finding in run.summary.findings
     )

@@ -51,7 +51,7 @@ def differences(
             within.append(key)
         elif before != after:
             shown = f" ({min(before)} against {min(after)})"
-            between.append(key + shown if len(shown) < 90 else key)
+            between.append(key + shown if len(shown) < 90 and "{" not in shown else key)
     if between:
         yield f"The two sides differ in {subject}: {wording.listed(between)}."
     if within:

@@ -70,8 +70,9 @@ def _exit_code_of_command() -> int:
     except click.ClickException as error:
         error.show()
         return error.exit_code
-    except (click.Abort, KeyboardInterrupt):
-        click.echo("Interrupted.", err=True)
+    except (click.Abort, KeyboardInterrupt) as interrupt:
+        notes = getattr(interrupt.__cause__ or interrupt, "__notes__", [])
+        click.echo(printable(" ".join(["Interrupted.", *notes])), err=True)
         return ExitCode.INTERRUPTED
     except BrokenPipeError:
         # The reader left, as `head` does. Python would complain again when it flushes at exit.

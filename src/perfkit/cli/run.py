@@ -71,6 +71,8 @@ def command(
                 )
             print_summary(run.summary, run.folder)
             exit_codes.append(ExitCode(run.summary.exit_code))
-            if run.folder.facts.state != "finished":
+            if run.stop_requested and len(exit_codes) < repeat:
+                exit_codes.append(ExitCode.INTERRUPTED)
+            if run.stop_requested or run.folder.facts.state != "finished":
                 break
     return min(exit_codes, key=_GRAVEST_FIRST.index)

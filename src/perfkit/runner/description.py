@@ -12,6 +12,7 @@ from perfkit.runner.servers import Server
 from perfkit.scenario.checks import Thresholds
 from perfkit.scenario.load import Stage
 from perfkit.scenario.model import Scenario
+from perfkit.scenario.saving import scrubbed, secrets_of
 from perfkit.store.facts import (
     ModelFacts,
     RequestFacts,
@@ -42,7 +43,7 @@ def opening_facts(scenario: Scenario, servers: Sequence[Server], options: WireOp
     return RunFacts(
         name=scenario.name,
         seed=scenario.seed,
-        labels=scenario.labels,
+        labels={key: scrubbed(text, secrets_of(scenario)) for key, text in scenario.labels.items()},
         started_at=datetime.now(UTC).isoformat(timespec="seconds"),
         versions={"perfkit": __version__, "python": platform.python_version(), **_versions()},
         hardware=describe_hardware(),

@@ -166,7 +166,12 @@ class Job:
             raise KeyboardInterrupt  # Nothing else ends a job before its first baseline.
         self._progress(Update("Writing the report"))
         self._recording.diagnoses = list(self._vigil.diagnoses.values())
-        return self._recording.close(self._interrupts.requested, reports)
+        try:
+            finished = self._recording.close(self._interrupts.requested, reports)
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(f"`perfkit report {self.folder.path}` renders what was measured.")
+            raise
+        return replace(finished, stop_requested=self._interrupts.requested)
 
     def _stage_pool(self, stage: Stage) -> None:
         scenario, dispatch = self.scenario, self._dispatch

@@ -15,10 +15,10 @@ from perfkit.verify.rows import outputs_of, rows_of
 from perfkit.verify.verifier import output_key
 from perfkit.wire.calls import Reply
 
-_TRIES = 3
+_MOST_TRIES = 200
+_TRIES_BUDGET_NS = 2 * NS_PER_S
 _RETAKE_BUDGET_NS = 20 * NS_PER_S
-# Rarer than this, a few tries alone would pass whether or not concurrency matters.
-_TELLING_SHARE = 0.02
+_BY_CHANCE = 0.05  # That every try alone passes, though the fault strikes lone requests as often.
 
 SendAgain = Callable[[int, int], Answer | None]  # From a payload's id and a target.
 
@@ -41,19 +41,26 @@ def recheck(intake: Intake, baseline: Baseline, send_again: SendAgain, totals: S
     for cause, payload_id in subjects:
         if cause.alone_remark or payload_id not in baseline.pool.payloads:
             continue
-        for _ in range(_TRIES):
-            if not cause.seen_alone:
-                send_again(payload_id, cause.target)
-        cause.needs_concurrency, cause.alone_remark = _conclusion(cause, totals)
+        share = min(cause.count / max(totals.answered, 1), 0.5)
+        tries = spent_ns = 0
+        while not cause.seen_alone and tries < _MOST_TRIES and (1 - share) ** tries > _BY_CHANCE:
+            answer = send_again(payload_id, cause.target)
+            tries, spent_ns = tries + 1, spent_ns + (answer.latency_ns if answer else 0)
+            if spent_ns > _TRIES_BUDGET_NS:
+                break
+        is_telling = (1 - share) ** tries <= _BY_CHANCE
+        cause.needs_concurrency, cause.alone_remark = _conclusion(cause, totals, tries, is_telling)
 
 
-def _conclusion(cause: Cause, totals: StageTotals) -> tuple[bool | None, str]:
+def _conclusion(
+    cause: Cause, totals: StageTotals, tries: int, is_telling: bool
+) -> tuple[bool | None, str]:
     if cause.seen_alone:
         return False, "It also happens to a request sent alone, so it does not need concurrency."
-    passed = f"Sent alone {_TRIES} more times, the same payload did not fail in this way"
+    passed = f"Sent alone {counted(tries, 'more time')}, the same payload did not fail in this way"
     if not totals.was_concurrent:
         return False, f"{passed}, but it had been alone in flight too: the fault comes and goes."
-    if cause.count < _TELLING_SHARE * totals.answered:
+    if not is_telling:
         return None, f"{passed}, so it needs concurrency or is just rare."
     return True, f"{passed}, so it appears to need concurrency."
 

@@ -32,6 +32,7 @@ from perfkit.verify.problems import WRONG_VALUES
 class FinishedRun:
     folder: RunFolder
     summary: Summary
+    stop_requested: bool = False  # Even if too late to cut this run short.
 
 
 class Recording:

@@ -184,7 +184,7 @@ def _timeout_finding(
     state = (
         "Health checks pass and the model goes on executing, so it is behind, not stuck."
         if is_behind
-        else "The model went on answering other requests, so it is not stuck as a whole."
+        else "The model still answers, if late, so it is not stuck as a whole."
     )
     return Finding(
         kind=HANG,

@@ -197,6 +197,10 @@ def _unreachable(control: ControlPlane, error: ControlError) -> Exception:
             "Check that the server runs, and the port (Triton's are 8000 for HTTP and 8001 for "
             "gRPC). `target.wait` waits for a server that is starting."
         )
+    elif endpoint.path_prefix and "/v2" in endpoint.path_prefix:
+        fix = "End the URL before /v2, which perfkit adds by itself."
+    elif "it starts b''" in failure.text:
+        fix = "Triton's metrics port answers like that. Its HTTP port is 8000 by default."
     else:
         fix = "Check the port, and any proxy or path in front of the server."
     what = (

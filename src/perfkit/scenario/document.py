@@ -151,6 +151,8 @@ def _syntax_message(error: MarkedYAMLError, text: str, source: str) -> str:
     fix = "Check the indentation, and the quotes and brackets at or just before that place."
     if "\t" in line:
         fix = "YAML is indented with spaces, not tabs."
+    elif "\u00a0" in text:
+        fix = "The file has non-breaking spaces, as text copied from a web page does. Retype them."
     elif "${" in line:
         fix = 'Inside [] or {}, put a variable in quotes: "${NAME}".'
     return f"{place}: column {mark.column + 1} is not valid YAML ({error.problem}). {fix}"

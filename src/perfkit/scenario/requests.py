@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, StrictBool, model_validator
+from pydantic import BeforeValidator, Field, StrictBool, field_validator, model_validator
 
 from perfkit.scenario.fields import (
     Count,
@@ -184,6 +184,16 @@ class Request(Section):
     parameters: dict[str, StrictBool | int | float | str] = {}
     priority: Count | None = Field(None, description="1 is the highest.")
     sequence: Sequence | None = None
+
+    @field_validator("parameters", mode="before")
+    @classmethod
+    def _parameters_are_plain(cls, parameters: Any) -> Any:
+        for name, value in parameters.items() if isinstance(parameters, dict) else ():
+            if not isinstance(value, bool | int | float | str):
+                raise KeyProblem(name, "a parameter is text, a number, true or false. Quote it")
+            if isinstance(value, int) and not -(2**63) <= value < 2**63:
+                raise KeyProblem(name, "this number does not fit in 64 bits. Quote it")
+        return parameters
 
     @model_validator(mode="after")
     def _data_is_the_only_source(self) -> Self:

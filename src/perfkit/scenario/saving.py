@@ -11,11 +11,12 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
 from perfkit.scenario.document import VARIABLE, KeyPath, find_key
+from perfkit.scenario.fields import plain_key
 from perfkit.scenario.model import Scenario, document_of
 from perfkit.scenario.target import basic_credentials
 
 _HARMLESS_HEADERS = frozenset({"host", "user-agent", "accept", "triton_grpc_error"})
-_SECRET_NAME = re.compile("token|secret|passw|key|auth|credential", re.IGNORECASE)
+_SECRET_NAME = re.compile("tok|secret|passw|key|auth|credential", re.IGNORECASE)
 _SHORTEST_SECRET = 6  # Scrubbing anything shorter would garble ordinary words.
 
 
@@ -49,8 +50,9 @@ def secrets_of(scenario: Scenario) -> list[str]:
         for url in (urlsplit(target.url), urlsplit(target.metrics or "")):
             password = url.password or url.username or ""
             secrets.update((password, unquote(password), basic_credentials(url), url.query))
-    for _, template in document_of(scenario).templates():
-        names = (name for _, name in VARIABLE.findall(template) if _SECRET_NAME.search(name))
+    for path, template in document_of(scenario).templates():
+        is_sent = any(plain_key(step) in ("headers", "parameters") for step in path)
+        names = (n for _, n in VARIABLE.findall(template) if is_sent or _SECRET_NAME.search(n))
         secrets.update(os.environ.get(name, "") for name in names)
     return sorted((s for s in secrets if len(s) >= _SHORTEST_SECRET), key=len, reverse=True)
 

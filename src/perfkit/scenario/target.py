@@ -127,7 +127,7 @@ class Target(Section):
             raise KeyProblem("tls", "TLS needs a grpcs:// or https:// URL")
         for key in ("protocol", "repository", "options", "fault"):
             if getattr(self, key) and not self.is_reference:
-                raise KeyProblem(key, "this is only for `target: reference`. Remove it")
+                raise KeyProblem(key, "only the reference server takes this key or flag. Remove it")
         return self
 
 

@@ -2,6 +2,8 @@
 
 import statistics
 
+import numpy as np
+
 from perfkit.findings import Finding
 from perfkit.store.facts import OutputCoverage
 from perfkit.verify.problems import VALUES_UNCHECKED, WRONG_VALUES
@@ -59,6 +61,8 @@ def constant_findings(key: OutputKey, check: ValueCheck) -> list[Finding]:
     if not all(map(check.is_blind, check.answers)):
         return []
     reason = "different inputs got the same answer" if check.inputs > 1 else "all inputs are equal"
+    if np.isnan(next(iter(check.answers.values())).rows[0].numbers()).any():
+        reason += " and it has NaN in it"
     fix = "Send inputs that the model tells apart (real data), or give `expected` outputs."
     return [_unchecked_finding(key, f"{reason}, so a mix-up would not show", fix)]
 

@@ -22,6 +22,9 @@ _LARGEST_LABEL = {"FP16": 1024, "BF16": 128, "FP32": 2**20, "FP64": 2**20}
 _MANY_ELEMENTS = 8
 _SEVERAL_ELEMENTS = 4
 _MANY_TEXT_BYTES = 48  # More than the name of a class.
+_FEWEST_COLLAPSED = 8
+_SURELY_COLLAPSED = 200
+_MOST_REMEMBERED = 10_000
 _WIDER_THAN_ANY_VOCABULARY = 2**20
 
 
@@ -91,3 +94,24 @@ def cannot_flip_into(own: Row, other: Row, distinct_share: float, value_span: fl
     if value_span > _WIDER_THAN_ANY_VOCABULARY:  # A hash or a checksum, not a label.
         return common > 0 and abs(ours[:common] - theirs[:common]).max() > value_span / 100
     return differing >= _SEVERAL_ELEMENTS and np.isin(theirs, ours).mean() < 0.5
+
+
+class Collapse:
+    """Noise flips a label to a near one. It does not give most inputs one answer that none had."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self._known = {row.data for row in rows}
+        self._enough_inputs = max(_FEWEST_COLLAPSED, min(len(rows) // 2, _SURELY_COLLAPSED))
+        self._right_answers: dict[int, dict[int, int]] = {}  # By hash: the new, input, the right.
+
+    def inputs_sharing(self, row: Row, right_row: Row) -> int:
+        """Notes a changed row. How many inputs have had it, once that is too many; else 0."""
+        may_be_padded = row.datatype != "BYTES" and len(row.data) > len(right_row.data)
+        if row.data in self._known or may_be_padded:
+            return 0
+        if len(self._right_answers) > _MOST_REMEMBERED:
+            self._right_answers.clear()
+        sharing = self._right_answers.setdefault(hash(row.data), {})
+        sharing[row.key] = hash(right_row.data)
+        is_collapsed = len(sharing) >= self._enough_inputs and len(set(sharing.values())) > 1
+        return len(sharing) if is_collapsed else 0

@@ -15,7 +15,7 @@ import numpy as np
 
 from perfkit.scenario.checks import OutputCheck
 from perfkit.tensors import FLOAT_TYPES, Array, spell_shape
-from perfkit.verify.discrete import Nature, cannot_flip_into
+from perfkit.verify.discrete import Collapse, Nature, cannot_flip_into
 from perfkit.verify.geometry import Geometry
 from perfkit.verify.problems import CROSSTALK, VALUE_DRIFT, WRONG_VALUES, Problem, gravest
 from perfkit.verify.rows import Row, distance, finite
@@ -76,11 +76,13 @@ class ValueCheck:
         self._value_span = max(peaks)
         self.inputs = len(distinct)
         # A constant may still come in a few versions, one for each batch size's rounding.
-        alike_share = _ALIKE_SHARE if self._distinct_share < 0.5 and not discrete else 0
-        fewest_answers = 1 if discrete else max(1, len(distinct) // 10)
-        self.is_constant = len(self._owners) <= fewest_answers or all(
-            each.mean_spread <= max(alike_share, _CONSTANT_SHARE) * each.norm for each in around
+        alike_share = _ALIKE_SHARE if self._distinct_share < 0.5 else _CONSTANT_SHARE
+        is_one_number = len({row.shape for row in distinct}) == 1 and (
+            len(self._owners) <= len(distinct) // 10
+            or all(each.mean_spread <= alike_share * each.norm for each in around)
         )
+        self.is_constant = len(self._owners) == 1 or (is_one_number and not discrete)
+        self._collapse = Collapse(distinct)
 
     @property
     def has_own_limits(self) -> bool:
@@ -98,7 +100,7 @@ class ValueCheck:
         if len(rows) != len(right.rows):
             return self._unlike(rows[0], right.rows[0], right)
         return gravest(
-            self._judge_row(row, right_row, right)
+            self._unless_collapsed(self._judge_row(row, right_row, right), row, right_row)
             for row, right_row in zip(rows, right.rows, strict=True)
             if not row.equals(right_row)
         )
@@ -145,6 +147,15 @@ class ValueCheck:
         limit = max(ROUNDING_SHARE * around.norm, _STEADY_SHARE_OF_SPREAD * around.spread)
         same_holes = (np.isfinite(numbers) == np.isfinite(others)).all()
         return bool(same_holes) and distance(numbers, others) <= limit
+
+    def _unless_collapsed(
+        self, problem: Problem | None, row: Row, right_row: Row
+    ) -> Problem | None:
+        is_excused = problem and problem.variant in ("flipped", "length")
+        if not is_excused or not (inputs := self._collapse.inputs_sharing(row, right_row)):
+            return problem
+        text = f"is an answer that no input got alone, and that {inputs} different inputs now get"
+        return self._problem(WRONG_VALUES, "collapsed", text, row)
 
     def _judge_row(self, row: Row, right_row: Row, right: RightAnswer) -> Problem | None:
         blind = self.is_blind(right_row.owner.payload_id)

@@ -132,7 +132,9 @@ class ControlPlane:
         body = self._http(path, post)
         try:
             # Through UTF-8 and back, since JSON can carry half of a surrogate pair.
-            text = json.dumps(json.loads(body or b"{}"), ensure_ascii=False)
+            text = json.dumps(
+                json.loads(body if post is None else body or b"{}"), ensure_ascii=False
+            )
             return json.loads(text.encode(errors="replace"))
         except _BAD_DOCUMENT:
             raise _not_kserve(f"JSON: it starts {body[:60]!r}") from None

@@ -128,7 +128,7 @@ def _load(path: Path) -> Array:
 def _not_numpy(path: Path, error: Exception) -> InputError:
     return InputError(
         f"{path}: not a whole NumPy file of numbers or strings ({str(error).split('.')[0]}). "
-        "Save it with numpy.save, without dtype=object."
+        "Save it with numpy.save, without dtype=object. Text files go under `lines`."
     )
 
 

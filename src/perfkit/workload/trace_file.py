@@ -26,6 +26,7 @@ NS_PER_TIME_UNIT = {
     "time_ns": 1,
 }
 
+_JSON_START = re.compile(r"\s*(?:(?:#|//).*\s+)*\[?\s*\{")
 _SNIFF_BYTES = 64 * 1024
 _MOST_TITLE_LINES = 20
 _LATEST_NS = 2**62
@@ -43,7 +44,7 @@ def rows_of(path: Path) -> Iterator[tuple[int, Row]]:
             encoding = sniff_encoding(file.read(_SNIFF_BYTES))
             file.seek(0)
             text = io.TextIOWrapper(file, encoding, newline="")
-            is_json = text.read(_SNIFF_BYTES).lstrip().startswith("{")
+            is_json = bool(_JSON_START.match(text.read(_SNIFF_BYTES)))
             text.seek(0)
             yield from _json_rows(text, path) if is_json else _csv_rows(text, path)
     except (UnicodeDecodeError, csv.Error, EOFError, zlib.error) as error:
@@ -81,13 +82,15 @@ def _json_rows(text: IO[str], path: Path) -> Iterator[tuple[int, Row]]:
         return {key.strip(): value for key, value in pairs if value not in (None, "")}
 
     for line_number, line in enumerate(text, 1):
-        if line.strip():
+        if line.strip() and not line.lstrip().startswith(("#", "//")):
             try:
                 row = json.loads(line, object_pairs_hook=without_repeats)
             except (ValueError, RecursionError):
                 row = None
             if not isinstance(row, dict):
-                raise InputError(f"{path}:{line_number}: not a JSON object. Put one on each line.")
+                raise InputError(
+                    f"{path}:{line_number}: not a JSON object. Put one on each line, in no array."
+                )
             yield line_number, row
 
 
