@@ -47,6 +47,10 @@ def medians(arguments, folder, rounds):
     return zip(*by_tool, strict=True)
 
 
+def spell(figure):
+    return f"{figure:,.1f}" if figure < 1000 else f"{figure:,.0f}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="one round in place of three")
@@ -67,7 +71,7 @@ def main():
                 cells = [protocol, f"`{load}`"]
                 for theirs, ours in medians(arguments, folder, rounds):
                     differences.append(ours / theirs - 1)
-                    cells += [f"{theirs:,.1f}", f"{ours:,.1f}", f"{differences[-1]:+.1%}"]
+                    cells += [spell(theirs), spell(ours), f"{differences[-1]:+.1%}"]
                 print(f"| {' | '.join(cells)} |", flush=True)
     return int(max(map(abs, differences)) > MOST_DIFFERENCE)
 
