@@ -38,6 +38,23 @@ def test_a_reply_is_the_same_however_it_is_framed_and_cut(reply, header_length, 
     assert ends.replies["b"] == ends.replies["a"]
 
 
+def test_a_remembered_head_serves_only_replies_with_that_head_and_length():
+    ends = Ends(Http1Channel)
+    head = OK + b"Content-Length: 2\r\nInference-Header-Content-Length: 1\r\n\r\n"
+    replies = [
+        [head + b"ab"],
+        [head + b"cd"],
+        [head + b"e", b"f"],
+        [head.replace(b"200", b"500") + b"no"],
+    ]
+    for ticket, pieces in enumerate(replies):
+        ends.start((b"request",), ticket)
+        for piece in pieces:
+            ends.channel.feed(piece)
+    assert ends.replies == {0: (b"ab", 1), 1: (b"cd", 1), 2: (b"ef", 1)}
+    assert ends.failures[3].status == "HTTP 500"
+
+
 def test_a_body_may_run_until_the_connection_closes():
     ends = answered(b"HTTP/1.0 200 OK\r\n\r\nhello", then_closes=True)
     assert ends.replies == {"a": (b"hello", -1)} and ends.retired

@@ -184,10 +184,12 @@ def _processes_needed(stage: Stage, summary: StageSummary) -> int:
 
 def _remedy(stage: Stage, processes: int) -> str:
     watches = [watch for watch in stage.facts.workers if watch.wall_ns]
-    more = f"`--processes {processes}`"
+    is_remote = any(worker.clock_error_ns for worker in stage.run.workers)
+    more = f"`--{'workers' if is_remote else 'processes'} {processes}`"
     if any(watch.backlog_wait_ns > _BACKLOG_SHARE * watch.wall_ns for watch in watches):
         return (
-            "Checking the answers was the slow part. Ask for fewer outputs or set "
+            f"Checking the answers{', or the link to the master,' * is_remote} was the slow part. "
+            "Ask for fewer outputs or set "
             f"`checks: {{values: false}}` for the largest, and then try {more} on free cores."
         )
     if any((watch.throttled_ns or 0) > _LATENCY_SHARE * watch.wall_ns for watch in watches):
@@ -198,7 +200,7 @@ def _remedy(stage: Stage, processes: int) -> str:
             f"server and other work do not use; if it is still late, try {more}."
         )
     cores = stage.run.hardware.get("cores")
-    if isinstance(cores, int) and processes >= cores:
+    if isinstance(cores, int) and processes >= cores and not is_remote:
         return (
             f"This load needs about {more}, which is too many for the {cores} cores here. "
             "Lower it, use a larger machine, or share it among machines with `--workers`."

@@ -5,13 +5,14 @@ A healthy request makes no task, future, dict or array. Its ticket is a plain tu
 """
 
 import gc
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from time import monotonic_ns
 from typing import Any, NamedTuple
 
 from perfkit.load.orders import NUMBERS_PER_WORKER, PayloadOrder
-from perfkit.load.records import BROKEN_SEQUENCE, ROW, Recorder, Status
+from perfkit.load.records import BROKEN_SEQUENCE, Recorder, Status
 from perfkit.load.sequences import Sequences, Step
 from perfkit.tensors import InferRequest
 from perfkit.wire.calls import ID_FORMAT, ID_WIDTH, MAX_REPLY_BYTES, Failure, Ticket
@@ -21,7 +22,7 @@ from perfkit.wire.senders.choose import new_sender
 
 _FLUSH_AT_BYTES = 2 * 1024**2
 _MATCHED, _DIFFERED = int(Status.MATCHED), int(Status.DIFFERED)
-_pack_row = ROW.pack
+_IDS_AT_ONCE = 64
 
 
 class Expected(NamedTuple):
@@ -61,7 +62,7 @@ class Engine:
         self.on_end: Callable[[int], None] = lambda tag: None
         self._flush = flush
         self._rows = self.recorder.rows
-        self._number = worker * NUMBERS_PER_WORKER
+        self._numbers = _numbers_with_ids(worker * NUMBERS_PER_WORKER)
         self._sends = [sender.send for sender in self.senders]
         self._encoded: list[dict[int, Any]] = []  # For each target, by payload id.
         self._steps: dict[int, InferRequest] = {}
@@ -82,11 +83,9 @@ class Engine:
             self._send_among_sequences(intended_ns, sent_ns, tag)
             return
         # `_send`, written out: a call more would show in the cost of each request.
-        number = self._number
-        self._number = number + 1
+        number, request_id = next(self._numbers)
         self.in_flight += 1
         payload_id, target = next(self.payload_ids), next(self.targets)
-        request_id = ID_FORMAT % number
         ticket = (sent_ns, number, intended_ns, payload_id, target, tag, request_id, None)
         self._sends[target](self._encoded[target][payload_id], request_id, ticket)
 
@@ -101,10 +100,9 @@ class Engine:
 
     def skip_next(self, intended_ns: int, tag: int, status: Status) -> None:
         """Records a request that was due and is never sent."""
-        number, now_ns = self._number, monotonic_ns()
-        self._number += 1
+        (number, _), now_ns = next(self._numbers), monotonic_ns()
         payload_id, target = next(self.payload_ids), next(self.targets)
-        row = _pack_row(now_ns, number, intended_ns, now_ns, payload_id, 0, 0, target, tag, status)
+        row = (now_ns, number, intended_ns, now_ns, payload_id, 0, 0, target, tag, status)
         self._rows.append(row)
 
     def give_up(self, sent_before_ns: int, status: Status) -> None:
@@ -131,7 +129,7 @@ class Engine:
         if status == _MATCHED:
             size = 0
         self._rows.append(
-            _pack_row(
+            (
                 sent_ns,
                 number,
                 intended_ns,
@@ -164,9 +162,7 @@ class Engine:
     def _end_unanswered(self, ticket: Ticket, status: Status, detail: int) -> None:
         sent_ns, number, intended_ns, payload_id, target, tag, _, step = ticket
         times = (intended_ns, monotonic_ns())
-        self._rows.append(
-            _pack_row(sent_ns, number, *times, payload_id, 0, detail, target, tag, status)
-        )
+        self._rows.append((sent_ns, number, *times, payload_id, 0, detail, target, tag, status))
         if step:
             self.sequences.after(step, was_answered=False)
         self.in_flight -= 1
@@ -193,9 +189,13 @@ class Engine:
         tag: int,
         step: Step | None,
     ) -> None:
-        (intended_ns, sent_ns), number = times_ns, self._number
-        self._number += 1
+        (intended_ns, sent_ns), (number, request_id) = times_ns, next(self._numbers)
         self.in_flight += 1
-        request_id = ID_FORMAT % number
         ticket = (sent_ns, number, intended_ns, payload_id, target, tag, request_id, step)
         self._sends[target](encoded, request_id, ticket)
+
+
+def _numbers_with_ids(first: int) -> Iterator[tuple[int, bytes]]:
+    """Made in runs, since the same work costs more once the processor's caches have gone cold."""
+    runs = (range(start, start + _IDS_AT_ONCE) for start in itertools.count(first, _IDS_AT_ONCE))
+    return itertools.chain.from_iterable([(n, ID_FORMAT % n) for n in run] for run in runs)

@@ -109,11 +109,17 @@ class ClosedLoop(Loop):
             self._on_end(0)
 
     def _on_end(self, tag: int) -> None:
+        now_ns, phases = monotonic_ns(), self.phases
+        is_measuring = tag == phases.phase == _MEASURED and now_ns < phases.until_ns and phases.left
+        if is_measuring and not self._is_paused:  # One measured request takes another's place.
+            phases.left -= 1
+            self._engine.send_next(now_ns, now_ns, tag)
+            return
         if tag & PHASE_BITS == _MEASURED:
             self._measured_open -= 1
         if self._is_paused:
             self._idle_callers += 1
-        elif (phase := self._phase_at(now_ns := monotonic_ns())) == OVER:
+        elif (phase := self._phase_at(now_ns)) == OVER:
             self._wind_down()
         else:
             self._engine.send_next(now_ns, now_ns, phase)

@@ -4,6 +4,7 @@ import struct
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
+from itertools import starmap
 
 import numpy as np
 
@@ -47,7 +48,7 @@ class Recorder:
     """Collects rows between two flushes. The engine appends to the lists directly."""
 
     def __init__(self) -> None:
-        self.rows: list[bytes] = []
+        self.rows: list[tuple[int, ...]] = []
         self.bodies: list[bytes] = []
         self.body_bytes = 0
         self.failures: dict[Failure, int] = {}
@@ -62,7 +63,7 @@ class Recorder:
         }
         are_small = self.body_bytes < _JOIN_BELOW_BYTES * len(self.bodies)
         bodies = [b"".join(self.bodies)] if are_small else self.bodies
-        message = packed("records", fields, [b"".join(self.rows), *bodies])
+        message = packed("records", fields, [b"".join(starmap(ROW.pack, self.rows)), *bodies])
         for collection in (self.rows, self.bodies, self.failures, self.streamed):
             collection.clear()
         self.body_bytes = 0

@@ -147,6 +147,6 @@ def _remarks(stages: Sequence[StageSummary]) -> list[str]:
     if any(stage.counts.failed for stage in stages):
         remarks.append(
             "Throughput and latency cover correct answers only. These counts leave out the "
-            "warm-up, which the findings take in."
+            "warm-up and other unmeasured requests, which the findings take in."
         )
     return remarks

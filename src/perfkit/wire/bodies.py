@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from perfkit.wire.calls import ID_WIDTH
+from perfkit.wire.calls import ID_WIDTH, Encoded
 
 _COPY_UP_TO_BYTES = 16 * 1024  # Below this, one buffer is cheaper to write than two.
 _GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
@@ -23,14 +23,14 @@ class Body:
         checksum_bytes = len(self.checksum(bytes(ID_WIDTH))) if self.checksum else 0
         return len(self.before_id) + ID_WIDTH + len(self.after_id) + checksum_bytes
 
-    def pieces(self, lead: bytes) -> Callable[[bytes], tuple[bytes, ...]]:
-        """A function from a request id to the pieces of `lead` followed by this body."""
+    def pieces(self, lead: bytes, apart: tuple[bytes, ...] = ()) -> Encoded:
+        """From a request id to the pieces: those `apart`, then `lead` with this body behind it."""
         before, after, checksum = lead + self.before_id, self.after_id, self.checksum
         if checksum:
-            return lambda request_id: (before + request_id, after, checksum(request_id))
+            return lambda request_id: (*apart, before + request_id, after, checksum(request_id))
         if len(after) <= _COPY_UP_TO_BYTES:
-            return lambda request_id: (before + request_id + after,)
-        return lambda request_id: (before + request_id, after)
+            return lambda request_id: apart + (before + request_id + after,)
+        return lambda request_id: (*apart, before + request_id, after)
 
 
 def compressed(body: Body, coding: str) -> Body:

@@ -25,7 +25,6 @@ class Http1Channel:
     def __init__(self, link: Link, listener: Listener) -> None:
         self.failure: Failure | None = None
         self._link = link
-        self._write = link.write
         self._listener = listener
         self._ticket: Ticket | None = None
         self._headers: dict[bytes, bytes] = {}
@@ -35,6 +34,8 @@ class Http1Channel:
             None  # Status, headers, body.
         )
         self._keep_alive = True
+        # The last plain reply's head, whole length and header length. The next is usually alike.
+        self._known = (b"", -1, -1)
         self._message: Message = ()
         # A channel has no clock, but `abandon` is called about 20 times a second.
         self._sweeps = self._idle_sweeps = 0
@@ -47,7 +48,7 @@ class Http1Channel:
     def start(self, message: Message, ticket: Ticket) -> bool:
         self._ticket, self._message = ticket, message
         self._idle_sweeps, self._sweeps = self._sweeps, 0
-        self._write(message)
+        self._link.write(message)
         return False
 
     def feed(self, data: bytes) -> None:
@@ -55,6 +56,13 @@ class Http1Channel:
             # A goodbye such as 408, or rubbish. Either way the next reply could not be trusted.
             self._end(_not_http(data, "bytes that nobody asked for"))
             return
+        if not self._received_bytes:
+            head, whole_bytes, header_length = self._known
+            if len(data) == whole_bytes and data.startswith(head):
+                ticket, self._ticket, self._sweeps = self._ticket, None, 0
+                self._link.on_room()
+                self._listener.on_reply(ticket, data[len(head) :], header_length)
+                return
         self._received_bytes += len(data)
         try:
             self._parser.feed_data(data)
@@ -64,7 +72,7 @@ class Http1Channel:
                 return
             self._keep_alive = False
         if self._complete:
-            self._deliver(*self._complete)
+            self._deliver(*self._complete, data if self._received_bytes == len(data) else b"")
         elif self._received_bytes > self._listener.max_reply_bytes:
             self._end(reply_too_large(self._listener.max_reply_bytes))
         elif self._received_bytes > _MAX_HEAD_BYTES and not self._chunks:
@@ -110,8 +118,15 @@ class Http1Channel:
             self._chunks.clear()
         self._headers = {}
 
-    def _deliver(self, status: int, headers: dict[bytes, bytes], body: bytes) -> None:
+    def _deliver(
+        self, status: int, headers: dict[bytes, bytes], body: bytes, whole: bytes = b""
+    ) -> None:
+        """`whole` is the reply as it came, if it came in one piece."""
         ticket = self._ticket
+        if self._keep_alive and status == 200 and b"content-length" in headers:
+            head = whole[: len(whole) - len(body)]
+        else:
+            head = b""
         self._ticket = self._complete = None
         self._received_bytes = self._sweeps = 0
         if self._keep_alive:
@@ -120,13 +135,15 @@ class Http1Channel:
             self._end(Failure(CONNECTION, "the server closed the connection"))
         try:
             if headers.get(b"content-encoding", b"identity") != b"identity":
-                body = decompressed(body, self._listener.max_reply_bytes)
+                head, body = b"", decompressed(body, self._listener.max_reply_bytes)
             header_length = int(headers.get(b"inference-header-content-length", -1))
             if header_length > len(body):
                 raise ValueError("Inference-Header-Content-Length is past the end of the reply")
         except ValueError as error:
             self._listener.on_failure(ticket, Failure(PROTOCOL, str(error)))
             return
+        if head.endswith(b"\r\n\r\n") and whole.endswith(body):
+            self._known = (head, len(whole), max(header_length, -1))
         if status == 200:
             self._listener.on_reply(ticket, body, max(header_length, -1))
         else:

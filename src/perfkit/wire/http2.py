@@ -6,7 +6,7 @@ needs topping up. No call starts before the server's SETTINGS, so its limits are
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from perfkit.wire import http2_frames as h2
@@ -33,6 +33,7 @@ from perfkit.wire.http2_frames import (
 
 _HEAD_BYTES = h2.FRAME_HEAD.size
 _NOT_PLAIN = END_HEADERS | PADDED | h2.HAS_PRIORITY
+_TOP_UP_AT_BYTES = LARGEST_31_BITS // 2
 _pack_head = h2.FRAME_HEAD.pack
 _unpack_head = h2.FRAME_HEAD.unpack_from
 
@@ -54,7 +55,7 @@ class Http2Channel:
     def __init__(self, link: Link, listener: Listener) -> None:
         self.failure: Failure | None = None
         self._link = link
-        self._write = link.write
+        self._outbox: list[bytes | memoryview] | None = None  # Set while a read is handled.
         self._listener = listener
         self._headers = HeaderReader()
         self._streams: dict[int, _Stream] = {}
@@ -97,7 +98,11 @@ class Http2Channel:
             self._streams[stream_id] = _Stream(message, ticket, size)
             self._window -= size
             head = _pack_head(len(block) << 8 | HEADERS, END_HEADERS, stream_id)
-            self._write((head + block + _pack_head(size << 8, END_STREAM, stream_id) + body,))
+            frames = head + block + _pack_head(size << 8, END_STREAM, stream_id) + body
+            if self._outbox is None:
+                self._link.write((frames,))
+            else:
+                self._outbox.append(frames)
         else:
             stream = self._streams[stream_id] = _Stream(message, ticket, 0)
             stream.unsent = deque(memoryview(piece) for piece in message[1:] if piece)
@@ -116,12 +121,16 @@ class Http2Channel:
             if len(self._carry) < self._carry_needs_bytes:
                 return
             data, self._carry = bytes(self._carry), bytearray()
+        self._outbox = []  # The calls that these replies set off go out in one write.
         try:
             self._read_frames(data)
         except ProtocolViolation as violation:
             goodbye = h2.WORD.pack(0) + h2.WORD.pack(h2.PROTOCOL_ERROR)
-            self._write((h2.frame(h2.GOAWAY, 0, 0, goodbye),))
+            self._link.write((h2.frame(h2.GOAWAY, 0, 0, goodbye),))
             self._end(Failure(PROTOCOL, f"the reply is not valid HTTP/2: {violation}"))
+        pieces, self._outbox = self._outbox, None
+        if pieces and not self.failure:
+            self._link.write(pieces)
 
     def lost(self, reason: str) -> None:
         self._end(Failure(CONNECTION, f"{reason} before the reply"))
@@ -155,8 +164,11 @@ class Http2Channel:
                 break
             elif kind == HEADERS and flags & _NOT_PLAIN == END_HEADERS and stream_id in streams:
                 block = data[start:stop]
-                headers = known_headers.get(block) or self._headers.read(block)
-                if flags & END_STREAM or headers.failure:
+                is_ok, failure = headers = known_headers.get(block) or self._headers.read(block)
+                if is_ok and flags & END_STREAM and not (self._sending or self._full):
+                    stream = streams.pop(stream_id)  # `_on_headers`, written out for the usual end.
+                    self._listener.on_reply(stream.ticket, b"".join(stream.chunks), -1)
+                elif flags & END_STREAM or failure:
                     self._on_headers(stream_id, flags, headers)
             else:
                 self._on_other_frame(kind, flags, stream_id, data[start:stop])
@@ -181,7 +193,7 @@ class Http2Channel:
 
     def _on_data(self, stream_id: int, flags: int, data: bytes | memoryview, counted: int) -> None:
         self._unacknowledged_bytes += counted
-        if self._unacknowledged_bytes > LARGEST_31_BITS // 2:
+        if self._unacknowledged_bytes > _TOP_UP_AT_BYTES:
             self._send_word(h2.WINDOW_UPDATE, 0, self._unacknowledged_bytes)
             self._unacknowledged_bytes = 0
         stream = self._streams.get(stream_id)
@@ -321,6 +333,12 @@ class Http2Channel:
             del self._sending[stream_id]
         if pieces:
             self._write(pieces)
+
+    def _write(self, pieces: Sequence[bytes | memoryview]) -> None:
+        if self._outbox is None:
+            self._link.write(pieces)
+        else:
+            self._outbox += pieces
 
     def _send_word(self, kind: int, stream_id: int, word: int) -> None:
         self._write((h2.frame(kind, 0, stream_id, h2.WORD.pack(word)),))

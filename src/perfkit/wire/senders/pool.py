@@ -23,18 +23,17 @@ class _Connection(asyncio.Protocol):
     def __init__(self, pool: "ConnectionPool") -> None:
         self._pool = pool
         self.usable = asyncio.get_running_loop().create_future()
+        self._was_usable = False
+        self.channel = new_channel(pool.endpoint, self, pool.listener)
+        # Bound straight through, since each call in between is paid for with every request.
+        self.start = self.channel.start
+        self.data_received = self.channel.feed  # type: ignore[method-assign]
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        # Bound straight through, since each call in between is paid for with every request.
         self.write = self._transport.writelines  # type: ignore[method-assign, assignment]
-        self.channel = new_channel(self._pool.endpoint, self, self._pool.listener)
-        self.start = self.channel.start
         self._pool.connections.add(self)
         self.channel.open()
-
-    def data_received(self, data: bytes) -> None:
-        self.channel.feed(data)
 
     def eof_received(self) -> None:
         self.channel.lost("the server closed the connection")
@@ -50,9 +49,15 @@ class _Connection(asyncio.Protocol):
         self._transport.abort()
 
     def on_room(self) -> None:
-        if not self.usable.done():
-            self.usable.set_result(True)
-        self._pool.offer(self)
+        if not self._was_usable:
+            self._was_usable = True
+            if not self.usable.done():
+                self.usable.set_result(True)
+        pool = self._pool
+        if pool.waiting:
+            pool.offer(self)
+        else:
+            pool.with_room.append(self)
 
     def on_retired(self) -> None:
         if not self.usable.done():
@@ -70,36 +75,36 @@ class ConnectionPool(Sender):
         self.connections: set[_Connection] = set()
         self._encode = encoder(endpoint, options)
         self._ssl_context = endpoint.ssl_context()
-        self._with_room: list[_Connection] = []
-        self._waiting: deque[tuple[Message, Ticket]] = deque()
+        self.with_room: list[_Connection] = []
+        self.waiting: deque[tuple[Message, Ticket]] = deque()
         self._connecting: set[asyncio.Task[None]] = set()
 
     async def connect(self, in_flight: int) -> None:
         wanted = 1 if self.endpoint.is_grpc else in_flight
-        while (missing := wanted - len(self._with_room)) > 0:
-            had = len(self._with_room)
+        while (missing := wanted - len(self.with_room)) > 0:
+            had = len(self.with_room)
             await asyncio.gather(*(self._open() for _ in range(min(missing, _MOST_CONNECTING))))
-            if len(self._with_room) <= had:
+            if len(self.with_room) <= had:
                 return
 
     def encode(self, request: InferRequest, placement: Placement | None = None) -> Encoded:
         return self._encode(request, placement)
 
     def send(self, encoded: Encoded, request_id: bytes, ticket: Ticket) -> None:
-        with_room = self._with_room
+        with_room = self.with_room
         if with_room:
             # The most recently used, so that spare connections stay idle.
             connection = with_room.pop()
             if connection.start(encoded(request_id), ticket):
                 with_room.append(connection)
         else:
-            self._waiting.append((encoded(request_id), ticket))
+            self.waiting.append((encoded(request_id), ticket))
             self._grow()
 
     def abandon(self, is_overdue: Callable[[Ticket], bool]) -> list[Ticket]:
-        tickets = [ticket for _, ticket in self._waiting if is_overdue(ticket)]
+        tickets = [ticket for _, ticket in self.waiting if is_overdue(ticket)]
         if tickets:
-            self._waiting = deque(each for each in self._waiting if not is_overdue(each[1]))
+            self.waiting = deque(each for each in self.waiting if not is_overdue(each[1]))
         for connection in list(self.connections):
             tickets += connection.channel.abandon(is_overdue)
         return tickets
@@ -112,31 +117,31 @@ class ConnectionPool(Sender):
             connection.close()
 
     def offer(self, connection: _Connection) -> None:
-        while self._waiting:
-            if not connection.start(*self._waiting.popleft()):
+        while self.waiting:
+            if not connection.start(*self.waiting.popleft()):
                 return
-        self._with_room.append(connection)
+        self.with_room.append(connection)
 
     def withdraw(self, connection: _Connection) -> None:
-        if connection in self._with_room:
-            self._with_room.remove(connection)
+        if connection in self.with_room:
+            self.with_room.remove(connection)
 
     def send_again(self, message: Message, ticket: Ticket) -> None:
-        self._waiting.append((message, ticket))
-        if self._with_room:  # The stream was refused on a connection that still has room.
+        self.waiting.append((message, ticket))
+        if self.with_room:  # The stream was refused on a connection that still has room.
             asyncio.get_running_loop().call_later(_PAUSE_AFTER_REFUSAL_S / 10, self._retry)
         else:
             self._grow()
 
     def _retry(self) -> None:
-        while self._waiting and self._with_room:
-            self.offer(self._with_room.pop())
+        while self.waiting and self.with_room:
+            self.offer(self.with_room.pop())
         self._grow()
 
     def _grow(self) -> None:
         # One more HTTP/2 connection takes many calls; it is needed only at the stream limit.
         most = 1 if self.endpoint.is_grpc else _MOST_CONNECTING
-        while len(self._connecting) < min(len(self._waiting), most):
+        while len(self._connecting) < min(len(self.waiting), most):
             task = asyncio.get_running_loop().create_task(self._open_for_waiting())
             self._connecting.add(task)
             task.add_done_callback(self._after_connecting)
@@ -149,8 +154,8 @@ class ConnectionPool(Sender):
         if failure := await self._open():
             await asyncio.sleep(_PAUSE_AFTER_REFUSAL_S)
             # While other connections live, one refusal condemns only the call that it was for.
-            doomed = min(1, len(self._waiting)) if self.connections else len(self._waiting)
-            for _, ticket in [self._waiting.popleft() for _ in range(doomed)]:
+            doomed = min(1, len(self.waiting)) if self.connections else len(self.waiting)
+            for _, ticket in [self.waiting.popleft() for _ in range(doomed)]:
                 self.listener.on_failure(ticket, failure)
 
     async def _open(self) -> Failure | None:
