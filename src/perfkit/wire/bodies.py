@@ -23,14 +23,17 @@ class Body:
         checksum_bytes = len(self.checksum(bytes(ID_WIDTH))) if self.checksum else 0
         return len(self.before_id) + ID_WIDTH + len(self.after_id) + checksum_bytes
 
-    def pieces(self, lead: bytes, apart: tuple[bytes, ...] = ()) -> Encoded:
-        """From a request id to the pieces: those `apart`, then `lead` with this body behind it."""
+    def pieces(self, lead: bytes, apart: bytes = b"") -> Encoded:
+        """From a request id to the pieces: `apart` if any, then `lead` with this body behind it."""
         before, after, checksum = lead + self.before_id, self.after_id, self.checksum
+        first = (apart,) if apart else ()
         if checksum:
-            return lambda request_id: (*apart, before + request_id, after, checksum(request_id))
+            return lambda request_id: (*first, before + request_id, after, checksum(request_id))
         if len(after) <= _COPY_UP_TO_BYTES:
-            return lambda request_id: apart + (before + request_id + after,)
-        return lambda request_id: (*apart, before + request_id, after)
+            if apart:
+                return lambda request_id: (apart, before + request_id + after)
+            return lambda request_id: (before + request_id + after,)
+        return lambda request_id: (*first, before + request_id, after)
 
 
 def compressed(body: Body, coding: str) -> Body:

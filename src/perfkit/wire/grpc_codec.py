@@ -92,7 +92,7 @@ def encode(
     request: InferRequest, head: bytes, options: WireOptions, placement: Placement | None
 ) -> Encoded:
     body = compressed(request_body(request, options, placement), options.compression)
-    return body.pieces(_PREFIX.pack(options.compression != "none", len(body)), apart=(head,))
+    return body.pieces(_PREFIX.pack(options.compression != "none", len(body)), apart=head)
 
 
 def _set_parameters(holder: Any, parameters: Parameters) -> None:

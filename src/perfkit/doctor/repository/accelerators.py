@@ -37,7 +37,7 @@ _ONNX_TENSORRT = {
         trt_force_timing_cache trt_layer_norm_fp32_fallback trt_max_partition_iterations
         trt_min_subgraph_size trt_profile_max_shapes trt_profile_min_shapes trt_profile_opt_shapes
         trt_sparsity_enable trt_tactic_sources trt_timing_cache_enable trt_timing_cache_path
-        """.split(),
+        """.split(),  # noqa: SIM905
         ".*",
     ),
 }
