@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
+PYTEST := $(BIN)/python -m pytest -q --dist loadfile
 
 .PHONY: run test test-interop test-extras test-gpu lint bench pins
 
@@ -9,14 +9,15 @@ run: $(VENV)/.dev
 	$(BIN)/perfkit run scenarios/mixed_shapes.yaml
 
 test: $(VENV)/.dev
-	$(PYTEST) -m "not interop and not extras and not gpu"
+	$(PYTEST) -n 2 -m "not interop and not extras and not gpu"
 
+# More workers than cores, since these tests mostly wait for servers.
 test-interop: $(VENV)/.dev
 	$(BIN)/python -m testbed.peers
-	$(PYTEST) -m "interop and not extras"
+	$(PYTEST) -n 4 -m "interop and not extras"
 
 test-extras: $(VENV)/.extras
-	$(PYTEST) -m extras
+	$(PYTEST) -n 3 -m extras
 
 # Installs nothing, so that it works on a GPU machine with no network.
 test-gpu:

@@ -13,7 +13,7 @@ Fix: Upgrade to Triton 22.09 (2.26) or later. Until then pad all requests to one
 Fix: Upgrade to Triton 22.09 (2.26) or later. Until then pad all requests to one shape or turn dynamic batching off; setting preferred_batch_size to max_batch_size has also helped.</failure>
     </testcase>
     <testcase classname="mixed_shapes.checks" name="hang: Requests are answered in time" />
-    <testcase classname="mixed_shapes.checks" name="request-errors: Requests are not refused" />
+    <testcase classname="mixed_shapes.checks" name="request-errors: No request is refused for another reason" />
     <testcase classname="mixed_shapes.checks" name="server-lost: The server stays up" />
     <testcase classname="mixed_shapes.checks" name="batch-too-large: No batch is above max_batch_size" />
     <testcase classname="mixed_shapes.checks" name="count-mismatch: The server counts the requests that were sent" />

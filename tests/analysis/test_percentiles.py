@@ -7,10 +7,8 @@ from hypothesis import strategies as st
 from scipy.special import stdtrit
 
 from perfkit.analysis import percentiles as p
-from perfkit.analysis.records import Records
 from perfkit.analysis.summary import PERCENTILES
-from perfkit.store.schema import Outcome
-from testbed.runs import MS, Stage, write_run
+from testbed.runs import MS
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)
@@ -50,17 +48,3 @@ def test_intervals_cover_the_true_p99_of_a_queue(utilisation, coverage):
         interval = p.distribution(latency.astype(np.int64), intervals=True).intervals["p99"]
         covered += interval.low <= truth_ms <= (interval.high or math.inf)
     assert covered / trials >= coverage
-
-
-def test_the_upper_bound_counts_failures_as_infinity(tmp_path):
-    stages = [
-        Stage(),
-        Stage(failing={Outcome.TIMEOUT: 0.03}),
-        Stage(failing={Outcome.CANCELLED: 0.03}),
-        Stage(duration_s=0.2),
-    ]
-    records = Records.read(write_run(tmp_path, stages))
-    healthy, failing, cancelled, short = (p.upper_bound_ns(rows, 0.99) for rows in records.stages)
-    assert 17 * MS < healthy < 22 * MS and 17 * MS < cancelled < 22 * MS
-    assert failing == math.inf and short is None
-    assert p.upper_bound_ns(records.stages[1], 0.9, request=0) < 16 * MS

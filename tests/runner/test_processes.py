@@ -88,7 +88,7 @@ def test_their_sequences_do_not_meet(url, tmp_path):
     "how", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.extras)]
 )
 def test_a_lost_process_makes_the_run_invalid_and_keeps_its_rows(url, how, tmp_path, monkeypatch):
-    monkeypatch.setattr("perfkit.runner.stage._FROZEN_NS", 5 * 10**9)
+    monkeypatch.setattr("perfkit.runner.stages.stage._FROZEN_NS", 5 * 10**9)
     monkeypatch.setattr("perfkit.load.crew._EXIT_WAIT_S", 0.5)
     scenario = Scenario.from_dict(ECHO | {"target": url, "load": {"rate": 100, "duration": "2m"}})
     before, heard = set(psutil.Process().children()), set()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from perfkit.errors import InputError
-from perfkit.runner.staging import Staged, pool_findings, pool_for
+from perfkit.runner.stages.staging import Staged, pool_findings, pool_for
 from perfkit.scenario.model import Scenario, stages_of
 from perfkit.tensors import ModelSpec, TensorSpec
 from perfkit.verify.baseline import Baseline

@@ -100,18 +100,3 @@ def ranked_latency_ns(rows: Rows, which: Array | None = None) -> Array:
     latency_ns = rows.latency_ns(counted)
     latency_ns[~rows.ended_as(Outcome.OK)[counted]] = FAILED_NS
     return latency_ns
-
-
-def upper_bound_ns(stage: Rows, level: float, request: int | None = None) -> float | None:
-    """The top of the 95% interval for a percentile of a stage's measured requests.
-
-    Failures rank as infinity. None means that the samples give no bound: they are too few, or the
-    slow ones came in bunches. `request` is a place in `Records.request_names`.
-    """
-    rows = stage.measured
-    values = ranked_latency_ns(rows, None if request is None else rows.request == request)
-    ordered = np.sort(values)
-    if len(values) and ordered[rank(len(values), level) - 1] == FAILED_NS:
-        return math.inf
-    high = bounds(values, ordered, level)[1]
-    return math.inf if high == FAILED_NS else high

@@ -13,11 +13,11 @@ from time import monotonic_ns
 from perfkit.errors import InputError, RunError
 from perfkit.load.orders import NUMBERS_PER_WORKER
 from perfkit.load.turns import replica_turns
-from perfkit.runner import staging
-from perfkit.runner.oracle import OnnxOracle
+from perfkit.runner.judging.oracle import OnnxOracle
 from perfkit.runner.reference_server import reference_server
-from perfkit.runner.replicas import typical_replica
 from perfkit.runner.servers import Server, meet, model_names, require_alike, wire_options
+from perfkit.runner.stages import staging
+from perfkit.runner.stages.replicas import typical_replica
 from perfkit.scenario.fields import suggest
 from perfkit.scenario.model import Scenario, stages_of, where
 from perfkit.scenario.saving import scrubbed, secrets_of

@@ -15,19 +15,19 @@ from perfkit.errors import PerfkitError
 from perfkit.findings import Finding
 from perfkit.load.crew import Crew, WorkerLost, WorkerSource, local_workers
 from perfkit.load.records import Records
-from perfkit.runner import description, staging
-from perfkit.runner.counters import CounterReader
-from perfkit.runner.dispatch import Dispatch, Halt
 from perfkit.runner.interrupts import Interrupts
-from perfkit.runner.oracle import OnnxOracle
+from perfkit.runner.judging.oracle import OnnxOracle
+from perfkit.runner.judging.recheck import acquit, recheck
+from perfkit.runner.judging.vigil import Vigil
 from perfkit.runner.progress import Progress, Update, silently, spell_stage
-from perfkit.runner.recheck import acquit, recheck
-from perfkit.runner.recording import FinishedRun, Recording
 from perfkit.runner.reference_server import reference_server
-from perfkit.runner.replicas import typical_replica
 from perfkit.runner.servers import Server, meet, model_names, require_alike, wire_options
-from perfkit.runner.stage import StageRun, Watcher
-from perfkit.runner.vigil import Vigil
+from perfkit.runner.stages import description, staging
+from perfkit.runner.stages.counters import CounterReader
+from perfkit.runner.stages.dispatch import Dispatch, Halt
+from perfkit.runner.stages.recording import FinishedRun, Recording
+from perfkit.runner.stages.replicas import typical_replica
+from perfkit.runner.stages.stage import StageRun, Watcher
 from perfkit.scenario.load import Stage
 from perfkit.scenario.model import Scenario, where
 from perfkit.store.facts import RunFacts, StageFacts

@@ -17,7 +17,7 @@ from perfkit.doctor.secrets import redact
 from perfkit.doctor.verdicts import failure, note
 from perfkit.errors import InputError
 from perfkit.findings import Finding, Severity
-from perfkit.runner.refusals import shown
+from perfkit.runner.judging.refusals import shown
 from perfkit.runner.servers import working_url
 from perfkit.scenario.model import Scenario
 from perfkit.scenario.saving import scrubbed, secrets_of

@@ -1,9 +1,11 @@
 """How a job says where it is. The command line draws it; the library says nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from perfkit.scenario.load import Stage
+from perfkit.store.facts import BaselineFacts
+from perfkit.units import NS_PER_S
 
 
 @dataclass(frozen=True)
@@ -26,3 +28,25 @@ def spell_stage(stage: Stage) -> str:
     else:
         level = f"concurrency {stage.concurrency}" if stage.concurrency else "replay"
     return f"batch {stage.batch_size}, {level}" if stage.batch_size else level
+
+
+def expected_s(stages: Sequence[Stage], latest: BaselineFacts | None, baseline_ns: int) -> float:
+    """How long `stages` should take, if a request's time grows in step with its batch size."""
+    alone_s = max(latest.alone_ms.values(), default=0) / 1000 if latest else 0
+    batch_size = latest.batch_size if latest else None
+    row_s, total_s = alone_s / (batch_size or 1), 0.0
+    for stage in stages:
+        request_s = row_s * (stage.batch_size or 1)
+        if latest and stage.batch_size != batch_size:  # It takes a baseline of its own.
+            whole_s = 2 * latest.payloads * request_s
+            total_s += min(whole_s, max(baseline_ns / NS_PER_S, 4 * request_s))
+        batch_size = stage.batch_size
+        gap_s = 1 / stage.rate.base if stage.rate and stage.rate.base else request_s
+        total_s += (stage.warmup_ns + (stage.duration_ns or 0)) / NS_PER_S + request_s / 2
+        total_s += (stage.warmup_count + (stage.count or 0)) * gap_s
+    return total_s
+
+
+def spell_time_left(seconds: float, is_measured: bool) -> str:
+    amount = f"{seconds / 60:.0f} min" if seconds >= 100 else f"{seconds:.0f} s"
+    return f" ({'about' if is_measured else 'at least'} {amount} left)" if seconds >= 1 else ""

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from perfkit.load.crew import WorkerSource, local_workers
 from perfkit.runner.job import open_job
-from perfkit.runner.progress import Progress, silently, spell_stage
-from perfkit.runner.recording import FinishedRun
+from perfkit.runner.progress import Progress, expected_s, silently, spell_stage, spell_time_left
+from perfkit.runner.stages.recording import FinishedRun
 from perfkit.scenario.model import Scenario, overridden, stages_of
 from perfkit.store.writer import check_destination, unused_path
 
@@ -26,9 +26,12 @@ def run_scenario(
     workers = workers or partial(local_workers, processes)
     with open_job(scenario, out, workers=workers, progress=progress) as job:
         for place, stage in enumerate(stages, 1):
-            title = (
-                f"Stage {place} of {len(stages)}: {spell_stage(stage)}" if len(stages) > 1 else ""
-            )
+            title = ""
+            if len(stages) > 1:
+                latest = job.facts.baselines[-1] if job.facts.baselines else None
+                left_s = expected_s(stages[place - 1 :], latest, scenario.pool.baseline_ns)
+                title = f"Stage {place} of {len(stages)}: {spell_stage(stage)}"
+                title += spell_time_left(left_s, is_measured=latest is not None)
             job.run_stage(stage, title=title)
         return job.finish()
 

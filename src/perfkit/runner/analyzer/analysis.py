@@ -25,8 +25,8 @@ from perfkit.runner.analyzer.sampling import Gauges
 from perfkit.runner.analyzer.translation import Plan, contact_scenario, scenario_to_save, translate
 from perfkit.runner.job import Job, open_job
 from perfkit.runner.progress import Update
-from perfkit.runner.recording import FinishedRun
 from perfkit.runner.servers import meet
+from perfkit.runner.stages.recording import FinishedRun
 from perfkit.scenario.load import Rate, Stage
 from perfkit.scenario.model import stages_of
 from perfkit.units import NS_PER_MS, counted

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from perfkit.report.analyzer.results import GpuFigures
 from perfkit.report.analyzer.text import GPU_TITLES
-from perfkit.runner.counters import Snapshot
+from perfkit.runner.stages.counters import Snapshot
 from perfkit.store.facts import ServerCounters
 from perfkit.telemetry.names import Metric
 from perfkit.telemetry.prometheus import Endpoint, Scrape, ScrapeError

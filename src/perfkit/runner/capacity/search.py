@@ -15,9 +15,9 @@ from perfkit.runner.capacity import judging
 from perfkit.runner.capacity.backlog import fair_seed
 from perfkit.runner.capacity.bracket import Bracket, Probe, Result
 from perfkit.runner.job import Job, open_job
+from perfkit.runner.judging.refusals import HANG, SERVER_LOST
 from perfkit.runner.progress import Progress, Update, silently
-from perfkit.runner.recording import FinishedRun
-from perfkit.runner.refusals import HANG, SERVER_LOST
+from perfkit.runner.stages.recording import FinishedRun
 from perfkit.scenario.load import Rate, Stage
 from perfkit.scenario.model import Scenario, overridden, request_names, stages_of, where
 from perfkit.store.facts import CapacityFacts, CapacityProbe

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from perfkit.errors import InputError, RunError
 from perfkit.findings import Finding
+from perfkit.runner.judging.refusals import HANG, REQUEST_ERRORS
 from perfkit.runner.reference_server import ReferenceServer, reference_server
-from perfkit.runner.refusals import HANG, REQUEST_ERRORS
 from perfkit.runner.servers import model_names
 from perfkit.runner.shrink.failure import Circumstances, error_words, same_failure, stops_the_server
 from perfkit.runner.shrink.reduction import Case

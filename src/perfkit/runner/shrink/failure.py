@@ -13,7 +13,7 @@ from perfkit.analysis.summary import Summary
 from perfkit.analysis.verdict import WRONG_ANSWERS
 from perfkit.errors import InputError
 from perfkit.findings import Finding
-from perfkit.runner.refusals import HANG, REQUEST_ERRORS, SERVER_LOST
+from perfkit.runner.judging.refusals import HANG, REQUEST_ERRORS, SERVER_LOST
 from perfkit.store.facts import StageFacts
 from perfkit.store.folder import RunFolder
 from perfkit.store.schema import EVIDENCE, Outcome

@@ -17,7 +17,6 @@ from perfkit.analysis.records import Records
 from perfkit.analysis.summarize import summarize
 from perfkit.errors import InputError, RunError
 from perfkit.findings import Finding
-from perfkit.runner import staging
 from perfkit.runner.interrupts import Interrupts
 from perfkit.runner.progress import Progress, Update, silently
 from perfkit.runner.servers import Server, meet, wire_options
@@ -27,6 +26,7 @@ from perfkit.runner.shrink.reduction import Case
 from perfkit.runner.shrink.script import Script
 from perfkit.runner.shrink.search import Found, Search, spell_case
 from perfkit.runner.shrink.variants import DataFiles, Variant, variants_of
+from perfkit.runner.stages import staging
 from perfkit.scenario.model import Scenario, overridden, stages_of
 from perfkit.scenario.saving import saved_keys, to_yaml
 from perfkit.store.folder import RunFolder

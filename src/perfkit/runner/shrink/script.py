@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from perfkit.analysis.verdict import WRONG_ANSWERS
-from perfkit.runner.oracle import OnnxOracle
+from perfkit.runner.judging.oracle import OnnxOracle
 from perfkit.runner.shrink.failure import error_words
 from perfkit.runner.shrink.search import Found
 from perfkit.runner.shrink.variants import Chain, Keys, Variant, plain_array

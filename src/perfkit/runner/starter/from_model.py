@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from perfkit.errors import InputError
+from perfkit.runner.judging.refusals import HANG, REQUEST_ERRORS, SERVER_LOST
 from perfkit.runner.progress import Progress, Update
 from perfkit.runner.reference_server import reference_server
-from perfkit.runner.refusals import HANG, REQUEST_ERRORS, SERVER_LOST
 from perfkit.runner.servers import Server, meet, model_names, wire_options
 from perfkit.runner.starter import guesses
 from perfkit.runner.starter.draft import Draft, plain_name

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from perfkit.load.records import Records, Status
-from perfkit.runner.health import Canary, Diagnosis, diagnose, has_thawed
+from perfkit.runner.judging.health import Canary, Diagnosis, diagnose, has_thawed
 from perfkit.runner.servers import Server
 from perfkit.units import NS_PER_S
 from perfkit.wire.options import WireOptions

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from perfkit.errors import InputError
 from perfkit.findings import Finding
 from perfkit.load.open_files import most_connections
-from perfkit.runner.refusals import known_failure, shown
+from perfkit.runner.judging.refusals import known_failure, shown
 from perfkit.scenario.load import Stage
 from perfkit.scenario.model import Scenario, stages_of, where
 from perfkit.store.facts import BaselineFacts

@@ -11,14 +11,14 @@ import pyarrow as pa
 from perfkit.errors import PerfkitError
 from perfkit.load.crew import WorkerLost
 from perfkit.load.records import PHASE_BITS, Records
-from perfkit.runner.counters import CounterReader, Snapshot
-from perfkit.runner.description import stage_facts
-from perfkit.runner.dispatch import POLL_S, Dispatch
-from perfkit.runner.orders import stage_orders, trace_orders
-from perfkit.runner.recheck import StageTotals
-from perfkit.runner.recording import Recording
-from perfkit.runner.rows import Judged
-from perfkit.runner.staging import Staged
+from perfkit.runner.judging.recheck import StageTotals
+from perfkit.runner.judging.rows import Judged
+from perfkit.runner.stages.counters import CounterReader, Snapshot
+from perfkit.runner.stages.description import stage_facts
+from perfkit.runner.stages.dispatch import POLL_S, Dispatch
+from perfkit.runner.stages.orders import stage_orders, trace_orders
+from perfkit.runner.stages.recording import Recording
+from perfkit.runner.stages.staging import Staged
 from perfkit.scenario.load import Stage
 from perfkit.store.facts import WorkerWatch
 from perfkit.store.schema import Outcome, Phase

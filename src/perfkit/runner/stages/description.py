@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 
-from perfkit.runner.orders import corners_of
 from perfkit.runner.servers import Server
+from perfkit.runner.stages.orders import corners_of
 from perfkit.scenario.checks import Thresholds
 from perfkit.scenario.load import Stage
 from perfkit.scenario.model import Scenario

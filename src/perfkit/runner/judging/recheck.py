@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from perfkit.findings import Finding
-from perfkit.runner.intake import Accusation, Intake
-from perfkit.runner.refusals import HANG
+from perfkit.runner.judging.intake import Accusation, Intake
+from perfkit.runner.judging.refusals import HANG
 from perfkit.units import NS_PER_S, counted
 from perfkit.verify.baseline import Answer, Baseline
 from perfkit.verify.ledger import Cause

@@ -9,10 +9,10 @@ from dataclasses import asdict
 from perfkit.load.crew import Crew, WorkerLost
 from perfkit.load.messages import Message
 from perfkit.load.records import PHASE_BITS, Records, Status
-from perfkit.runner import orders
-from perfkit.runner.intake import TIMED_OUT
 from perfkit.runner.interrupts import Interrupts
-from perfkit.runner.vigil import Vigil
+from perfkit.runner.judging.intake import TIMED_OUT
+from perfkit.runner.judging.vigil import Vigil
+from perfkit.runner.stages import orders
 from perfkit.store.schema import Phase
 from perfkit.verify.baseline import Answer, Baseline
 from perfkit.wire.calls import Failure

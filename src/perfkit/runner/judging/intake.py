@@ -8,9 +8,9 @@ import numpy as np
 
 from perfkit.load.orders import NUMBERS_PER_WORKER
 from perfkit.load.records import BROKEN_SEQUENCE, PHASE_BITS, Records, Status
-from perfkit.runner.evidence import evidence_of
-from perfkit.runner.refusals import Refusals
-from perfkit.runner.rows import KIND_CODES, Judged
+from perfkit.runner.judging.evidence import evidence_of
+from perfkit.runner.judging.refusals import Refusals
+from perfkit.runner.judging.rows import KIND_CODES, Judged
 from perfkit.store.schema import Outcome, Phase
 from perfkit.tensors import Array
 from perfkit.verify.baseline import Answer, Baseline

@@ -12,10 +12,10 @@ from perfkit.analysis.summarize import summarize
 from perfkit.analysis.summary import Summary
 from perfkit.findings import Finding
 from perfkit.load.records import Records
-from perfkit.runner.health import Diagnosis
-from perfkit.runner.intake import Intake
-from perfkit.runner.replicas import with_baseline_named
-from perfkit.runner.rows import Judged, RowWriter
+from perfkit.runner.judging.health import Diagnosis
+from perfkit.runner.judging.intake import Intake
+from perfkit.runner.judging.rows import Judged, RowWriter
+from perfkit.runner.stages.replicas import with_baseline_named
 from perfkit.scenario.model import Scenario, request_names
 from perfkit.scenario.saving import saved_keys, scrubbed, secrets_of, to_yaml
 from perfkit.store.facts import RunFacts

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from perfkit.findings import Finding
-from perfkit.runner.health import Diagnosis, stoppage_finding
+from perfkit.runner.judging.health import Diagnosis, stoppage_finding
 from perfkit.tensors import DTYPES, Shape
 from perfkit.units import NS_PER_S, counted
 from perfkit.verify.collisions import (

@@ -1,0 +1,1 @@
+"""What a job makes of its records: checks, causes, evidence, and the health of the server."""
