@@ -2,14 +2,23 @@
 
 Each client runs twice, with few requests and with many. The difference in the CPU time of all
 its processes, over the difference in requests, leaves start-up out and the report's growth in.
+A shared machine's speed drifts, so perfkit and perf_analyzer take turns for several rounds.
 """
 
 import argparse
+import statistics
 import sys
 
-from benchmarks._echo import SIZES, echo_server, measured, print_head, print_row, run_perfkit
+from benchmarks._echo import (
+    SIZES,
+    echo_server,
+    measured,
+    print_head,
+    print_row,
+    run_perf_analyzer,
+    run_perfkit,
+)
 from testbed.harness import PROTOCOLS
-from testbed.peers import perf_analyzer_command
 
 FEW = 200
 MANY = {"64 B": 80_000, "600 kB": 5_000}
@@ -20,7 +29,7 @@ def cpu_us(run, many):
     return 1e6 * (many_s - few_s) / many
 
 
-def costs_us(server, protocol, model, size, share):
+def row_cells(server, protocol, model, size, share, rounds):
     (elements, in_flight), many = SIZES[size], int(MANY[size] * share)
     address = server.address(protocol)
 
@@ -31,37 +40,36 @@ def costs_us(server, protocol, model, size, share):
     def analyzer(mode):
         flags = ["-m", model, "-i", protocol, "-u", address, "--shape", f"x:{elements}", mode]
         flags += ["--concurrency-range", in_flight, "--request-count"]
-        return lambda count: measured([*perf_analyzer_command(), *flags, count])[1]
+        return lambda count: run_perf_analyzer(*flags, count)[1]
 
     def other(client):
         command = [sys.executable, "-m", "benchmarks._other_clients", client, protocol, address]
         return lambda count: measured([*command, elements, in_flight, count])[1]
 
-    costs = [
-        cpu_us(perfkit, many),
-        *(cpu_us(analyzer(m), many // 4) for m in ("--sync", "--async")),
-    ]
-    others = ("tritonclient", "locust") if model == "echo" else ()
-    return costs + [cpu_us(other(client), many // 8) for client in others]
+    rivals = [(perfkit, many), (analyzer("--sync"), many // 4), (analyzer("--async"), many // 4)]
+    turns_us = [[cpu_us(*rival) for rival in rivals] for _ in range(rounds)]
+    ratios = [ours / min(theirs) for ours, *theirs in turns_us]
+    cells = [f"{statistics.median(costs):,.0f}" for costs in zip(*turns_us, strict=True)]
+    for client in ("tritonclient", "locust"):
+        cells.append(f"{cpu_us(other(client), many // 8):,.0f}" if model == "echo" else "")
+    return [*cells, f"{statistics.median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a fifth of the requests")
-    share = 0.2 if parser.parse_args().quick else 1
+    parser.add_argument("--quick", action="store_true", help="one round of a fifth of the requests")
+    share, rounds = (0.2, 1) if parser.parse_args().quick else (1, 5)
     clients = ("perfkit", "perf_analyzer sync", "async", "tritonclient", "Locust")
     print(
         "Microseconds of client CPU for each request. The ratio is to perf_analyzer's cheaper mode."
     )
-    print_head("Answers", "Tensors", "Protocol", *clients, "Ratio", "Target")
+    print_head("Answers", "Tensors", "Protocol", *clients, "Ratio", "Its range", "Target")
     with echo_server() as server:
         for model, answers, target in (("echo", "exact", "0.33"), ("noisy", "all differ", "0.67")):
             for size in SIZES:
                 for protocol in PROTOCOLS:
-                    costs = costs_us(server, protocol, model, size, share)
-                    cells = [f"{each:,.0f}" for each in costs] + [""] * (len(clients) - len(costs))
-                    ratio = f"{costs[0] / min(costs[1:3]):.2f}"
-                    print_row(answers, size, protocol, *cells, ratio, target)
+                    cells = row_cells(server, protocol, model, size, share, rounds)
+                    print_row(answers, size, protocol, *cells, target)
 
 
 if __name__ == "__main__":

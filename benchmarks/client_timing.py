@@ -4,9 +4,8 @@ import argparse
 import re
 import statistics
 
-from benchmarks._echo import echo_server, measured, print_head, print_row, run_perfkit
+from benchmarks._echo import echo_server, print_head, print_row, run_perf_analyzer, run_perfkit
 from testbed.harness import PROTOCOLS
-from testbed.peers import perf_analyzer_command
 
 ELEMENTS = 16
 
@@ -22,7 +21,7 @@ def analyzer_p50_us(server, protocol, count):
         "--shape",
         f"x:{ELEMENTS}",
     ]
-    text, _ = measured([*perf_analyzer_command(), *flags, "--request-count", count])
+    text, _ = run_perf_analyzer(*flags, "--request-count", count)
     return int(re.search(r"p50 latency: (\d+)", text)[1])
 
 
