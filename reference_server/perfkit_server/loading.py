@@ -17,7 +17,8 @@ from perfkit_server.pbtxt import ModelConfig, read_text
 from perfkit_server.samples import warmup_batches
 from perfkit_server.scheduling.dynamic import DynamicBatcher
 from perfkit_server.scheduling.ensemble import EnsembleScheduler, Submit, steps_of
-from perfkit_server.scheduling.instances import InstancePool, execute_safely
+from perfkit_server.scheduling.execution import responses_of
+from perfkit_server.scheduling.instances import InstancePool
 from perfkit_server.scheduling.job import Batcher
 from perfkit_server.scheduling.sequences import SequenceBatcher
 from perfkit_server.statistics import ComputeTime, Statistics
@@ -115,7 +116,7 @@ def _run_sample(
         model.reshape_inputs(request)
         request.inputs |= controls
         request.send = responses.put
-    for response in execute_safely(instance, requests, watch):
+    for response in responses_of(requests, instance.execute, requests, watch):
         responses.put(response)
     unanswered = len(requests)
     while unanswered:

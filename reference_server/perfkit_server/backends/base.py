@@ -6,6 +6,7 @@ the model file, and raises LoadError where the two disagree. The server checks t
 config afterwards, and does all queueing, batching, reshaping, warm-up and counting.
 
 Each instance has a thread of its own, on which it is created and executes, one batch at a time.
+A RemoteInstance may also be driven from the event loop, while that thread waits.
 """
 
 import time
@@ -140,6 +141,26 @@ class Instance(ABC):
         Normally called on the instance's thread once it is idle, but from another thread if an
         execution is stuck. A child process must be gone when this returns.
         """
+
+
+class RemoteInstance(Instance):
+    """Executes in another process, so `execute` has two halves with only waiting between them."""
+
+    @abstractmethod
+    def result_descriptor(self) -> int:
+        """It turns readable when a result starts to come, or the process ends."""
+
+    @abstractmethod
+    def begin(self, requests: Sequence[InferRequest]) -> bool:
+        """Hands over a small batch. False, with nothing done, if that needs `execute`."""
+
+    @abstractmethod
+    def has_whole_result(self) -> bool:
+        """Whether `end` would return without waiting."""
+
+    @abstractmethod
+    def end(self) -> list[InferResponse]:
+        """What `execute` would have returned or raised."""
 
 
 class LoadedModel(ABC):

@@ -47,6 +47,9 @@ class DynamicBatcher:
         self._form(self._ahead, now_ns)
 
     def take(self, instance: int, now_ns: int) -> tuple[list[Job], int | None]:
+        if self._shape_keys is None:  # Each runs alone, so there are no rules to apply.
+            job = next(iter(self._queue), None)
+            return [job] if job and self.remove(job) else [], None
         retry_ns = self._form(self._ahead or 1, now_ns)
         if not self._ready:
             return [], retry_ns

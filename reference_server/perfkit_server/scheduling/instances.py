@@ -10,28 +10,27 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 
 from perfkit_server import log
-from perfkit_server.backends.base import Instance, InstanceSpec, LoadedModel, Stopwatch
+from perfkit_server.backends.base import (
+    Instance,
+    InstanceSpec,
+    LoadedModel,
+    RemoteInstance,
+    Stopwatch,
+)
 from perfkit_server.errors import ServerError, Status
 from perfkit_server.faults import NoFault
-from perfkit_server.inference import InferRequest, InferResponse
+from perfkit_server.inference import InferResponse
 from perfkit_server.pbtxt import ModelConfig
+from perfkit_server.scheduling.execution import Execution, fail_all, responses_of
 from perfkit_server.scheduling.job import Batcher, Job
-from perfkit_server.statistics import ComputeTime, Statistics
+from perfkit_server.scheduling.relay import Relay
+from perfkit_server.statistics import Statistics
 
 _IDLE_CLOSE_S = 10.0  # A Python model's `finalize` runs in this time.
 _BUSY_CLOSE_S = 0.2
-
-
-@dataclass(slots=True)
-class _Execution:
-    jobs: list[Job]
-    responses: list[InferResponse]  # Empty when a decoupled model has taken the requests.
-    rows: int
-    start_ns: int
-    compute: ComputeTime
+_QUICK_EXECUTION_NS = 1_000_000  # For a slower one, a relay saves too little.
 
 
 class InstancePool:
@@ -55,14 +54,17 @@ class InstancePool:
         self._fault, self._loop = fault, loop
         self._changed = threading.Condition(threading.Lock())  # Guards the batcher and tickets.
         self._closing = False
+        self._is_quick = False  # Of the last execution.
+        self._names: list[str] = []
         self._threads: dict[int, threading.Thread] = {}
         self._instances: dict[int, Instance] = {}
         self._busy: set[int] = set()
         self._tickets_issued = self._tickets_answered = 0
-        self._held: dict[int, _Execution] = {}
+        self._held: dict[int, Execution] = {}
 
     def start(self, specs: Sequence[InstanceSpec], warm_up: Callable[[Instance], None]) -> None:
         """Blocks until every instance exists and is warm, and raises what any of them raised."""
+        self._names = [spec.name for spec in specs]
         started: list[Future[None]] = [Future() for _ in specs]
         for index, spec in enumerate(specs):
             arguments = index, spec, warm_up, started[index]
@@ -117,18 +119,19 @@ class InstancePool:
         self._statistics.count_failure(reason, time.monotonic_ns() - job.arrived_ns)
         job.respond(InferResponse(error=error))
 
-    def _finish(self, ticket: int, execution: _Execution) -> None:
+    def _finish(self, execution: Execution) -> None:
         if not self._keeps_order:
             self._answer(execution)
             return
-        self._held[ticket] = execution
+        self._held[execution.ticket] = execution
         while self._tickets_answered in self._held:
             self._answer(self._held.pop(self._tickets_answered))
             self._tickets_answered += 1
 
-    def _answer(self, execution: _Execution) -> None:
+    def _answer(self, execution: Execution) -> None:
         statistics, now_ns = self._statistics, time.monotonic_ns()
-        statistics.count_execution(execution.rows, execution.compute)
+        rows = sum(request.rows for request in execution.requests)
+        statistics.count_execution(rows, execution.compute)
         for position, job in enumerate(execution.jobs):
             if job.on_response is None:
                 continue
@@ -137,13 +140,13 @@ class InstancePool:
             if response and response.error:
                 statistics.count_failure("BACKEND", now_ns - job.arrived_ns)
             else:
-                queue_ns = execution.start_ns - job.arrived_ns
+                queue_ns = execution.watch.start_ns - job.arrived_ns
                 total_ns = now_ns - job.arrived_ns
                 statistics.count_success(job.request.rows, total_ns, queue_ns, job.compute)
             if response:
                 job.respond(response)
 
-    # Everything below runs on an instance's thread.
+    # These run on an instance's thread.
 
     def _post(self, callback: Callable[..., None], *arguments: object) -> None:
         if not self._loop.is_closed():
@@ -163,8 +166,7 @@ class InstancePool:
             started.set_exception(error)
         else:
             started.set_result(None)
-            while self._serve_batch(index, spec.name, instance):
-                pass
+            self._serve(index, instance)
         self._close_instance(index)
 
     def _close_instance(self, index: int) -> None:
@@ -174,64 +176,84 @@ class InstancePool:
             except Exception:
                 log.logger.exception("an instance of '%s' did not close cleanly", self._model)
 
-    def _serve_batch(self, index: int, name: str, instance: Instance) -> bool:
-        ticket, jobs = self._await_batch(index)
-        if not jobs:
+    def _serve(self, index: int, instance: Instance) -> None:
+        relay = None
+        # A fault's hooks may block.
+        if isinstance(instance, RemoteInstance) and type(self._fault) is NoFault:
+            advance = functools.partial(self._advance, index)
+            relay = Relay(instance, self._loop, advance, self._finish)
+        while self._serve_batch(index, instance, relay):
+            pass
+
+    def _serve_batch(self, index: int, instance: Instance, relay: Relay | None) -> bool:
+        batch = self._await_batch(index)
+        if not batch:
             return False
-        log.logger.debug(
-            "model %s, instance %s, executing %d requests", self._model, name, len(jobs)
-        )
-        execution = self._execute(instance, jobs)
-        if log.is_verbose():
-            log.released(name, len(jobs), execution.responses)
-        self._busy.discard(index)
-        if self._sequences:
-            with self._changed:
-                self._batcher.executed(jobs, execution.responses, time.monotonic_ns())
-                self._wake()
-        self._post(self._finish, ticket, execution)
+        first = self._prepare(index, *batch)
+        is_backlog = self._is_quick and self._batcher.waiting
+        if execution := relay.run(first) if relay and is_backlog else first:
+            execution.responses = responses_of(execution.requests, _execute, instance, execution)
+            self._conclude(index, execution)
+            self._post(self._finish, execution)
         return True
 
-    def _await_batch(self, index: int) -> tuple[int, list[Job]]:
-        """The batch's place in scheduling order, and its jobs: none once the pool closes."""
+    def _await_batch(self, index: int) -> tuple[int, list[Job]] | None:
+        """None once the pool closes."""
         with self._changed:
             while not self._closing:
                 now_ns = time.monotonic_ns()
-                jobs, retry_ns = self._batcher.take(index, now_ns)
-                if jobs:
-                    if self._batcher.waiting:
-                        self._wake()
-                    self._busy.add(index)
-                    self._tickets_issued += 1
-                    return self._tickets_issued - 1, jobs
+                batch, retry_ns = self._take(index, now_ns)
+                if batch:
+                    return batch
                 wait_s = None if retry_ns is None else min((retry_ns - now_ns) / 1e9, 3600)
                 self._changed.wait(wait_s)
-        return 0, []
+        return None
 
-    def _execute(self, instance: Instance, jobs: list[Job]) -> _Execution:
+    # These run on an instance's thread, or on the event loop while that thread waits in a relay.
+
+    def _advance(self, index: int, execution: Execution) -> Execution | None:
+        self._conclude(index, execution)
+        with self._changed:
+            batch = None if self._closing else self._take(index, time.monotonic_ns())[0]
+        return self._prepare(index, *batch) if batch else None
+
+    def _take(self, index: int, now_ns: int) -> tuple[tuple[int, list[Job]] | None, int | None]:
+        """Under the lock. A ticket and its jobs; or none, and the time by which to ask again."""
+        jobs, retry_ns = self._batcher.take(index, now_ns)
+        if not jobs:
+            return None, retry_ns
+        if self._batcher.waiting:
+            self._wake()
+        self._busy.add(index)
+        self._tickets_issued += 1
+        return (self._tickets_issued - 1, jobs), None
+
+    def _prepare(self, index: int, ticket: int, jobs: list[Job]) -> Execution:
+        if log.is_verbose():
+            text = "model %s, instance %s, executing %d requests"
+            log.logger.debug(text, self._model, self._names[index], len(jobs))
         watch = Stopwatch()
         requests = self._fault.before_execution([job.request for job in jobs])
-        responses = execute_safely(instance, requests, watch)
-        if len(responses) != len(requests) and not (self._decoupled and not responses):
-            message = f"the model gave {len(responses)} responses to {len(requests)} requests"
-            responses = _fail_all(requests, ServerError(message, Status.INTERNAL))
-        self._fault.after_execution(responses)
-        compute = watch.stop()
-        rows = sum(request.rows for request in requests)
-        return _Execution(jobs, responses, rows, watch.start_ns, compute)
+        return Execution(ticket, jobs, watch, requests)
+
+    def _conclude(self, index: int, execution: Execution) -> None:
+        requests, count = execution.requests, len(execution.responses)
+        if count != len(requests) and not (self._decoupled and not count):
+            message = f"the model gave {count} responses to {len(requests)} requests"
+            execution.responses = fail_all(requests, ServerError(message, Status.INTERNAL))
+        self._fault.after_execution(execution.responses)
+        execution.compute = execution.watch.stop()
+        self._is_quick = sum(execution.compute) < _QUICK_EXECUTION_NS
+        if log.is_verbose():
+            log.released(self._names[index], len(execution.jobs), execution.responses)
+        self._busy.discard(index)
+        if self._sequences:
+            with self._changed:
+                self._batcher.executed(execution.jobs, execution.responses, time.monotonic_ns())
+                self._wake()
 
 
-def execute_safely(
-    instance: Instance, requests: Sequence[InferRequest], watch: Stopwatch
-) -> list[InferResponse]:
-    """Whatever a runtime raises becomes the error of each request in the batch."""
-    try:
-        return instance.execute(requests, watch)
-    except ServerError as error:
-        return _fail_all(requests, ServerError(error.message, error.status))
-    except Exception as error:
-        return _fail_all(requests, ServerError(f"{type(error).__name__}: {error}", Status.INTERNAL))
-
-
-def _fail_all(requests: Sequence[InferRequest], error: ServerError) -> list[InferResponse]:
-    return [InferResponse(error=error) for _ in requests]
+def _execute(instance: Instance, execution: Execution) -> list[InferResponse]:
+    if execution.has_begun and isinstance(instance, RemoteInstance):
+        return instance.end()
+    return instance.execute(execution.requests, execution.watch)

@@ -26,6 +26,7 @@ Packed = tuple[Any, ...]
 
 _LENGTHS = struct.Struct("<QQ")  # The pickle's bytes, and the number of attachments.
 _FIRST_READ_BYTES = 1024
+_SHORT_BYTES = 64 << 10
 _ATTACH_FROM_BYTES = 16 << 10
 _SEND_BUFFER_BYTES = 4 << 20
 _MAX_PARTS_PER_CALL = 512  # Below IOV_MAX.
@@ -93,6 +94,20 @@ class Channel:
         for attachment in attachments:
             self._fill(attachment.data)
         return pickle.loads(body, buffers=attachments)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def has_short_message(self) -> bool:
+        """Whether `receive` would return at once, with no large tensor to copy."""
+        try:
+            waiting = self._socket.recv(_SHORT_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except OSError:
+            return False
+        if len(waiting) < _FIRST_READ_BYTES:
+            return False
+        body_bytes, count = _LENGTHS.unpack_from(waiting)
+        return not count and len(waiting) >= _LENGTHS.size + body_bytes
 
     def shut_down(self) -> None:
         """Wakes whoever is blocked on the channel. What has already arrived can still be read."""

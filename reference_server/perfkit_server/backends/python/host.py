@@ -7,7 +7,13 @@ import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from perfkit_server.backends.base import Instance, InstanceSpec, ModelSource, Stopwatch
+from perfkit_server.backends.base import (
+    Instance,
+    InstanceSpec,
+    ModelSource,
+    RemoteInstance,
+    Stopwatch,
+)
 from perfkit_server.backends.python.process import ModelProcess
 from perfkit_server.config import as_json
 from perfkit_server.errors import ServerError, Status
@@ -40,7 +46,7 @@ class Host:
     def start_instance(self, spec: InstanceSpec) -> Instance:
         with self._lock:  # Taken once, so that no instance sees the labels that another added.
             self._config_json = self._config_json or self._current_json()
-        return _Instance(self, spec)
+        return (_Instance if self.decoupled else _RemoteInstance)(self, spec)
 
     def start_process(self, spec: InstanceSpec) -> ModelProcess:
         with self._lock:
@@ -109,3 +115,17 @@ class _Instance(Instance):
     def close(self) -> None:
         self._closed = True
         self._host.end_process(self._process)
+
+
+class _RemoteInstance(_Instance, RemoteInstance):
+    def result_descriptor(self) -> int:
+        return self._process.replies.fileno()
+
+    def begin(self, requests: Sequence[InferRequest]) -> bool:
+        return self._process.begin(requests)
+
+    def has_whole_result(self) -> bool:
+        return self._process.replies.has_short_message()
+
+    def end(self) -> list[InferResponse]:
+        return self._process.end()

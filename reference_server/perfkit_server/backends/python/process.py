@@ -57,25 +57,34 @@ class ModelProcess:
     def alive(self) -> bool:
         return not self._ended.is_set()
 
+    @property
+    def replies(self) -> Channel:
+        return self._commands
+
     def command(self, *message: object) -> Any:
         """Raises ServerError if the model's code raises, or its process ends."""
-        try:
-            with self._busy:
-                self._commands.send(message)
-                failure, result = self._commands.receive()
-        except EOFError:
-            raise self._death() from None
-        if failure is not None:
-            raise ServerError(failure, Status.INTERNAL)
-        return result
+        self._busy.acquire()
+        self._send(message)
+        return self._result()
 
     def execute(self, requests: Sequence[InferRequest]) -> list[InferResponse]:
         batch = self._register(requests)
+        self._busy.acquire()
+        self._send(("execute", batch))
+        return self.end()
+
+    def begin(self, requests: Sequence[InferRequest]) -> bool:
+        """The first half of `execute`, unless the process has ended or is closing."""
+        if not (self.alive and self._busy.acquire(blocking=False)):
+            return False
+        self._send(("execute", self._register(requests)))
+        return True
+
+    def end(self) -> list[InferResponse]:
         try:
-            return [channel.unpack_response(each) for each in self.command("execute", batch)]
+            return [channel.unpack_response(each) for each in self._result()]
         finally:
-            for key, _ in batch:
-                del self._open[key]
+            self._open.clear()
 
     def execute_decoupled(self, requests: Sequence[InferRequest]) -> None:
         try:
@@ -96,6 +105,28 @@ class ModelProcess:
         self._listener.join(_EXIT_S)
         self._commands.close()
         self._events.close()
+
+    def _send(self, message: object) -> None:
+        try:
+            self._commands.send(message)
+        except EOFError:  # No reply will come, so `_result` must not wait for one.
+            self._commands.shut_down()
+        except Exception:
+            self._busy.release()
+            raise
+
+    def _result(self) -> Any:
+        """Ends the turn that acquiring `_busy` began."""
+        try:
+            try:
+                failure, result = self._commands.receive()
+            finally:
+                self._busy.release()
+        except EOFError:
+            raise self._death() from None
+        if failure is not None:
+            raise ServerError(failure, Status.INTERNAL)
+        return result
 
     def _register(self, requests: Sequence[InferRequest]) -> list[tuple[int, Packed]]:
         batch = []
