@@ -77,8 +77,8 @@ def report(direct, served, rounds):
 
 def main():
     flags = argparse.ArgumentParser(description=__doc__)
-    flags.add_argument("--quick", action="store_true", help="6 rounds in place of 20")
-    rounds = 6 if flags.parse_args().quick else 20
+    flags.add_argument("--quick", action="store_true", help="6 rounds in place of 60")
+    rounds = 6 if flags.parse_args().quick else 60
     image = np.random.default_rng(0).random((1, 3, 224, 224), np.float32)
     with tempfile.TemporaryDirectory() as folder:
         write_resnet50(Path(folder), {"accelerator": "cpu"})

@@ -138,6 +138,16 @@ def test_a_flood_is_counted_in_full_and_hides_nothing(read_logs):
     assert "something new" in unknown.message
 
 
+def test_a_log_with_no_two_lines_alike_hides_nothing(read_logs):
+    chance = random.Random(0)
+    lines = [
+        f"{stamp(0)} said {''.join(chance.choices('ghjmopqsvwxyz', k=12))}" for _ in range(3000)
+    ]
+    lines[1000], lines[2000] = f"{stamp(0, 'E')} {PLAN_ERROR}", f"{stamp(0, 'E')} xyzzy"
+    found = [(each.kind, each.cause) for each in read_logs("\n".join(lines))]
+    assert found == [("known-failure", "trt-version-mismatch"), ("unrecognised-error", None)]
+
+
 def test_memory_does_not_follow_the_size_of_the_log(tmp_path):
     path = tmp_path / "one line.log.gz"
     path.write_bytes(gzip.compress(b"x" * 40_000_000 + b" " + PLAN_ERROR.encode(), 1))

@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 
 from perfkit.doctor.errors import explain_error
+from perfkit.doctor.logs.alarms import alarm_of
 from perfkit.doctor.logs.scan import scan_log
+from perfkit.doctor.logs.triage import have_clues
 from perfkit.doctor.patterns import Pattern, fill, values_of
 from perfkit.doctor.rules import all_rules, anchors_in
 from perfkit.doctor.secrets import redact
@@ -60,6 +62,24 @@ def test_every_pattern_matches_its_own_words_and_passes_the_quick_test():
             assert pattern.search(sample_of(pattern)), pattern.source
             if not rule.in_errors_only:
                 assert pattern.anchor in anchors_in(sample_of(pattern)), pattern.source
+
+
+def test_sifting_in_bulk_keeps_every_line_that_matters():
+    stamps = [
+        "E0102 03:04:05.000000 1 a.cc:1]",
+        "F20250102 03:04:05.000000 1 a.cc:1]",
+        "2025-01-02T03:04:05Z E 1 a.cc:1]",
+        "2025-01-02 03:04:05.000000 [E:onnxruntime:, a.cc:1 b]",
+        "2025-01-02 03:04:05.000000 [F:onnxruntime:, a.cc:1 b]",
+        "[01/02/2025-03:04:05] [E]",
+        "[TensorRT] ERROR:",
+    ]
+    lines = [f"{stamp} xyzzy \u00e9 \ud800" for stamp in stamps]
+    assert all(map(alarm_of, lines))
+    for rule in all_rules():
+        texts = [*rule.example.splitlines(), *map(sample_of, rule.patterns)]
+        lines += [text for text in texts if alarm_of(text) or anchors_in(text)]
+    assert have_clues([*lines, "xyzzy"]) == [True] * len(lines) + [False]
 
 
 def test_rules_refer_only_to_facts_and_causes_that_exist():

@@ -66,6 +66,12 @@ def anchors_in(line: str) -> frozenset[str]:
     return frozenset(each for word in keywords for each in anchors[word] if each in squashed)
 
 
+def anchor_clue() -> str:
+    """A regular expression that, ignoring case, is found in every line that has anchors."""
+    keywords = b"|".join(filter(None, _anchors_by_keyword())).decode()
+    return f"(?:^|[^a-z])(?:{keywords})(?:[^a-z]|$)"
+
+
 @cache
 def _anchors_by_keyword() -> dict[bytes, set[str]]:
     anchors = defaultdict(set)

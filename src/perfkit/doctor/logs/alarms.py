@@ -38,6 +38,8 @@ _HINTS = (
     *("terminate", "what(", "core d", "signal (", "fatal", "critical", "[e]", "[f]", "panic"),
     *(": e ", ": f ", "undefined ref", "not found", "curl", "abort"),
 )
+# Every line that has an alarm holds a match, ignoring case: a hint, or a stamp's level.
+ALARM_CLUE = "|".join([*map(re.escape, _HINTS), r"[ef]\d{4}", r"\[[ef]:", r"\dz e "])
 _QUOTED_CODE = re.compile(
     r"\s*(?:except |raise |class \w+[:(]|def |\d+ \| |\+ (?:CategoryInfo|FullyQualifiedErrorId))"
 )

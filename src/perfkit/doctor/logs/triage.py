@@ -8,12 +8,13 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from itertools import compress
 
-from perfkit.doctor.logs.alarms import alarm_of
+from perfkit.doctor.logs.alarms import ALARM_CLUE, alarm_of
 from perfkit.doctor.logs.reader import Block
-from perfkit.doctor.rules import anchors_in
+from perfkit.doctor.rules import anchor_clue, anchors_in
 
 _VARYING = b"0123456789abcdef"
 _MAX_FORMS = 100_000
+_SIFT_FROM_FORMS = 1000  # For fewer, importing Arrow costs more than it saves.
 _READS_PER_FORM = 200
 _READS_PER_KIND = 2000
 
@@ -50,6 +51,20 @@ class Triage:
         if len(self._kinds) > _MAX_FORMS:
             self._kinds.clear()
         examples = dict(zip(forms, lines, strict=True))
-        for form in examples.keys() - self._kinds.keys():
+        new = list(examples.keys() - self._kinds.keys())
+        if len(new) >= _SIFT_FROM_FORMS:
+            self._kinds.update(dict.fromkeys(new))
+            new = list(compress(new, have_clues([examples[form] for form in new])))
+        for form in new:
             alarm, anchors = alarm_of(examples[form]), anchors_in(examples[form])
             self._kinds[form] = (alarm, anchors) if alarm or anchors else None
+
+
+def have_clues(lines: list[str]) -> list[bool]:
+    """False for a line that is surely dull. Arrow's RE2 tries all the clues in one pass."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    texts = pa.array([line.encode(errors="replace") for line in lines], pa.binary())
+    found = pc.match_substring_regex(texts, f"{ALARM_CLUE}|{anchor_clue()}", ignore_case=True)
+    return list(found.to_pylist())
