@@ -64,7 +64,7 @@ def measure(server, protocol, model, elements, in_flight, seconds):
 def main():
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--quick", action="store_true", help="one short round of each case")
-    rounds, seconds = (1, 1.0) if flags.parse_args().quick else (3, 2.0)
+    rounds, seconds = (1, 1.0) if flags.parse_args().quick else (7, 2.0)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         repository = Path(folder, "models")
         for name, config in MODELS.items():
@@ -75,10 +75,10 @@ def main():
         ]
         print(f"{servers[1].device}, {psutil.cpu_count()} cores shared with the client\n")
         print(
-            "| Tensor | Protocol | Model | Triton, req/s | Reference, req/s | Ratio | Target ",
+            "| Tensor | Protocol | Model | Triton, req/s | Reference, req/s | Ratio | Its range ",
             end="",
         )
-        print("| Triton CPU, µs/req | Reference CPU, µs/req |\n" + "|---" * 9 + "|")
+        print("| Target | Triton CPU, µs/req | Reference CPU, µs/req |\n" + "|---" * 10 + "|")
         cases = itertools.product(SIZES, ("http", "grpc"), MODELS)
         for (label, elements, in_flight, target), protocol, model in cases:
             results = [
@@ -89,9 +89,11 @@ def main():
                 map(statistics.median, zip(*side, strict=True))
                 for side in zip(*results, strict=True)
             )
+            ratios = [second[0] / first[0] for first, second in results]
             print(
                 f"| {label} | {protocol} | {model} | {theirs:,.0f} | {ours:,.0f} "
-                f"| {ours / theirs:.2f} | {target} | {their_us:,.0f} | {our_us:,.0f} |",
+                f"| {statistics.median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f} "
+                f"| {target} | {their_us:,.0f} | {our_us:,.0f} |",
                 flush=True,
             )
 
