@@ -20,7 +20,7 @@ _FEWEST_TRIALS = 8
 _SEARCH_SHARE = 0.7  # Of the budget. The rest is for repeating the result.
 _RESULT_OVER_TRIAL = 3
 _SHORTEST_RESULT_S = 5
-_MISSES_TO_STEP_BACK = 2
+_MISSES_OF_A_RARE_FLUKE = 2
 
 
 class _OutOfTime(Exception):
@@ -68,12 +68,7 @@ class Search:
         self._passed: set[Case] = set()
 
     def shrink(self, variants: Sequence[Variant], may_copy_tensors: bool) -> None:
-        try:
-            first = next(filter(self._fails, self._openings(variants, may_copy_tensors)), None)
-            if first:
-                reduce(first, self._fails, 2 if self._failure.kind == MERGED_SHAPES else 1)
-        except _OutOfTime:
-            self.ran_out_of_time = True
+        self._reduce(filter(self._fails, self._openings(variants, may_copy_tensors)))
 
     def repeat(self, times: int) -> None:
         """Runs the result as its reader would: on a fresh server, where perfkit starts one."""
@@ -85,9 +80,24 @@ class Search:
             scenario = self._bench.scenario_of(best.case, self.result_s)
             best.reproduced += self._bench.attempt(scenario) is not None
             best.repeats += 1
-            is_a_fluke = best.repeats == _MISSES_TO_STEP_BACK and not best.reproduced
-            if is_a_fluke and len(self.found) > 1 and time.monotonic() < self._ends:
-                self.found.pop()
+            if self._is_a_fluke(best) and len(self.found) > 1 and time.monotonic() < self._ends:
+                self._passed.add(self.found.pop().case)
+                self._reduce(iter([self.found[-1].case]))  # The fluke hid the cases in between.
+
+    def _is_a_fluke(self, found: Found) -> bool:
+        """Too few callers for a fault can still meet it once, as when all start together."""
+        misses = found.repeats - found.reproduced
+        if self.is_trial_too_short:
+            return misses >= _MISSES_OF_A_RARE_FLUKE and not found.reproduced
+        return misses > found.reproduced
+
+    def _reduce(self, failing: Iterator[Case]) -> None:
+        """Reduces the first of these cases, if there is one."""
+        try:
+            if first := next(failing, None):
+                reduce(first, self._fails, 2 if self._failure.kind == MERGED_SHAPES else 1)
+        except _OutOfTime:
+            self.ran_out_of_time = True
 
     def _openings(self, variants: Sequence[Variant], may_copy_tensors: bool) -> Iterator[Case]:
         """From the likeliest small case to the one most like the run."""
