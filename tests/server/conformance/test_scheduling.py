@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 
@@ -128,6 +130,11 @@ def test_a_request_whose_deadline_passes_in_the_queue_is_cancelled(server, grpc)
     with held(grpc, "queued") as enqueue:
         future = enqueue({"x": floats(1, 2)}, client_timeout=1)
         assert refusal(future.result)[0] == "DEADLINE_EXCEEDED"
+        # The client's timer can fire before the server's, which would run the request if let go.
+        if server.kind == "reference":
+            wait_for(lambda: cancelled() > before)
+        else:
+            time.sleep(0.5)  # Triton may count it only as it leaves the queue.
     assert wait_for(lambda: cancelled() - before) == 1
 
 
