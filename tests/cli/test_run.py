@@ -1,6 +1,7 @@
 """The command as a user meets it, and as things go wrong around it."""
 
 import json
+import os
 import resource
 import signal
 import subprocess
@@ -191,3 +192,13 @@ def test_a_low_limit_on_open_files_is_raised_or_explained(tmp_path, hard_limit, 
     )
     assert done.returncode == exit_code, done.stderr
     assert ("ulimit -n" in done.stderr) == bool(exit_code)
+
+
+def test_a_name_that_the_locale_cannot_spell_still_gets_its_folder(tmp_path):
+    load = {"concurrency": 1, "count": 5, "warmup": "0s"}
+    scenario = harness.write_scenario(tmp_path, **ECHO, name="Zoë", load=load)
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    ran = harness.cli("run", scenario, cwd=tmp_path, env=os.environ | ascii_only)
+    assert ran.returncode == 0, ran.stderr
+    (folder,) = (tmp_path / "reports").iterdir()
+    assert "Zoë" in (folder / "report.html").read_text(encoding="utf-8")

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import re
+import sys
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
@@ -42,6 +43,8 @@ def check_destination(out: Path | None) -> None:
 
 def unused_path(name: str) -> Path:
     """Under reports/, named after the scenario and the time."""
+    encoding = sys.getfilesystemencoding()  # Under some locales, not every letter can name a file.
+    name = name.encode(encoding, errors="replace").decode(encoding)
     stem = re.sub(r"[^\w.-]+", "-", name).strip(".-")[:60] or "run"
     stem += datetime.now().strftime("-%Y%m%d-%H%M%S")
     names = itertools.chain([stem], (f"{stem}-{attempt}" for attempt in itertools.count(2)))
