@@ -1,7 +1,7 @@
 import pytest
 
 from perfkit.errors import InputError
-from perfkit.textfiles import printable, read_text
+from perfkit.textfiles import file_stem, printable, read_text
 
 
 @pytest.mark.parametrize(
@@ -20,3 +20,9 @@ def test_a_file_past_its_limit_is_refused(tmp_path):
 
 def test_text_cannot_steer_a_terminal():
     assert printable("a\x1b[2J\u202eé\n") == "a\\x1b[2J\\u202eé\n"
+
+
+@pytest.mark.parametrize(("encoding", "stem"), [("utf-8", "Zoë_s_net"), ("ascii", "Zo_s_net")])
+def test_a_file_stem_keeps_the_letters_that_the_locale_can_spell(monkeypatch, encoding, stem):
+    monkeypatch.setattr("sys.getfilesystemencoding", lambda: encoding)
+    assert file_stem("../Zoë's net", gap="_") == stem

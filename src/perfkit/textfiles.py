@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import sys
 from pathlib import Path
 
 from perfkit.errors import InputError
@@ -64,3 +65,10 @@ def unreadable(path: Path, error: OSError) -> InputError:
 def printable(text: str) -> str:
     """`text` with everything that could steer a terminal spelt out as an escape."""
     return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def file_stem(name: str, gap: str) -> str:
+    """What of `name` can name a file, if anything, with `gap` in place of the rest."""
+    encoding = sys.getfilesystemencoding()  # Under some locales, not every letter can.
+    spellable = name.encode(encoding, errors="replace").decode(encoding)
+    return re.sub(r"[^\w.-]+", gap, spellable).strip(f".-{gap}")[:60]

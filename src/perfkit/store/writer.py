@@ -3,8 +3,6 @@
 import contextlib
 import itertools
 import json
-import re
-import sys
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
@@ -21,6 +19,7 @@ from perfkit.store.facts import RunFacts
 from perfkit.store.folder import write_atomically
 from perfkit.store.journal import Journal
 from perfkit.tensors import Array
+from perfkit.textfiles import file_stem
 
 DEFAULT_PARENT = Path("reports")
 _RESERVE_BYTES = 4 * 1024**2
@@ -43,9 +42,7 @@ def check_destination(out: Path | None) -> None:
 
 def unused_path(name: str) -> Path:
     """Under reports/, named after the scenario and the time."""
-    encoding = sys.getfilesystemencoding()  # Under some locales, not every letter can name a file.
-    name = name.encode(encoding, errors="replace").decode(encoding)
-    stem = re.sub(r"[^\w.-]+", "-", name).strip(".-")[:60] or "run"
+    stem = file_stem(name, gap="-") or "run"
     stem += datetime.now().strftime("-%Y%m%d-%H%M%S")
     names = itertools.chain([stem], (f"{stem}-{attempt}" for attempt in itertools.count(2)))
     return next(DEFAULT_PARENT / each for each in names if not (DEFAULT_PARENT / each).exists())

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import textwrap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ from perfkit.errors import InputError
 from perfkit.scenario.document import VARIABLE
 from perfkit.scenario.model import Scenario
 from perfkit.scenario.saving import saved_keys, to_yaml
+from perfkit.textfiles import file_stem
 
 _WIDTH = 100
 
@@ -76,7 +76,7 @@ def unset_variables(scenario: Scenario) -> list[str]:
 
 def plain_name(name: str) -> str:
     """Safe as a file's name, and as a cell that a spreadsheet opens."""
-    return re.sub(r"[^\w.-]+", "_", name).strip("._-")[:60] or "model"
+    return file_stem(name, gap="_") or "model"
 
 
 def require_new(*paths: Path) -> None:
